@@ -1,0 +1,1 @@
+"""The `surfrl` command. Each subcommand is a module with `run(arguments) -> exit status`."""

@@ -1,0 +1,40 @@
+"""The model, as both inference and the learner see it."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from surfrl.config.section import Section
+
+TINY_MODELS = ("tiny-smolvlm", "tiny-qwen3-vl", "tiny-qwen2.5-vl")
+
+
+class ModelConfig(Section):
+    """The policy."""
+
+    name: str = Field(default="HuggingFaceTB/SmolVLM-256M-Instruct", min_length=1)
+    """A Hub id or a folder: SmolVLM, Qwen3-VL or Qwen2.5-VL. `tiny-smolvlm`, `tiny-qwen3-vl` and
+    `tiny-qwen2.5-vl` are small random models made on the spot."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of the forward pass. `auto` is bfloat16 where the hardware has it."""
+    image_side: int = Field(default=1280, ge=16, le=8192)
+    """Screenshots are scaled so that their longer side is about this many pixels. SmolVLM takes
+    at most 512."""
+    max_prompt_tokens: int = Field(default=16384, ge=16)
+    """The longest prompt. Older steps of the history are dropped whole to fit."""
+    lora_rank: int = Field(default=16, ge=0, le=1024)
+    """The rank of the LoRA adapters; 0 trains the weights themselves."""
+    lora_alpha: float = Field(default=32, gt=0)
+    """The adapters are scaled by this, divided by their rank."""
+    lora_targets: tuple[str, ...] = Field(
+        default=("q_proj", "k_proj", "v_proj", "o_proj"), min_length=1
+    )
+    """The layers of the language model that get adapters."""
+    train_vision: bool = False
+    """Whether the vision tower trains too. It needs `lora_rank=0`."""
+
+    @model_validator(mode="after")
+    def _vision_needs_full_weights(self) -> Self:
+        if self.train_vision and self.lora_rank:
+            raise ValueError("model.train_vision needs model.lora_rank=0")
+        return self

@@ -1,0 +1,67 @@
+"""Where the services are, and how they talk."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from surfrl.config.section import Section
+
+
+def _check_address(address: str) -> str:
+    match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", address)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise ValueError("write an address as host:port")
+    return address
+
+
+def _as_list(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Address = Annotated[str, AfterValidator(_check_address)]
+Addresses = Annotated[tuple[Address, ...], BeforeValidator(_as_list)]
+
+
+class ServicesConfig(Section):
+    """Addresses of services that are already running. `surfrl train` starts the others."""
+
+    coordinator: Address | None = None
+    """The coordinator, as host:port."""
+    inference: Addresses = ()
+    """The inference replicas."""
+    learner: Address | None = None
+    """The learner's first rank."""
+    checkpoints: Address | None = None
+    """The store."""
+    browsers: Addresses = ()
+    """The browser nodes."""
+
+
+class RpcConfig(Section):
+    """How services listen and call. The token comes from `SURFRL_TOKEN`."""
+
+    host: str = "127.0.0.1"
+    """The interface to listen on. Any but loopback needs a token."""
+    patience_seconds: float = Field(default=900, gt=0)
+    """How long a service may be away, or still loading, before the run stops."""
+    certificate: Path | None = None
+    """This process's TLS certificate (PEM). Setting it turns TLS on."""
+    key: Path | None = None
+    """The certificate's private key (PEM)."""
+    authority: Path | None = None
+    """The certificate authority that peers are checked against (PEM)."""
+    mutual: bool = False
+    """Whether clients must show a certificate too."""
+
+    @model_validator(mode="after")
+    def _whole_tls(self) -> Self:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("set rpc.certificate and rpc.key together")
+        if self.mutual and not (self.certificate and self.authority):
+            raise ValueError("rpc.mutual needs rpc.certificate, rpc.key and rpc.authority")
+        return self
+
+    def address(self, port: int) -> str:
+        return f"[{self.host.strip('[]')}]:{port}" if ":" in self.host else f"{self.host}:{port}"

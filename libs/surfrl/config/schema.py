@@ -1,0 +1,59 @@
+"""Every setting of a run."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from surfrl.config.agent import AgentConfig
+from surfrl.config.browsers import BrowsersConfig
+from surfrl.config.checkpoints import CheckpointsConfig
+from surfrl.config.inference import InferenceConfig
+from surfrl.config.judge import JudgeConfig
+from surfrl.config.model import ModelConfig
+from surfrl.config.rpc import RpcConfig, ServicesConfig
+from surfrl.config.section import Section
+from surfrl.config.tasks import TasksConfig
+from surfrl.config.telemetry import TelemetryConfig
+from surfrl.config.training import (
+    AlgorithmConfig,
+    EvalConfig,
+    LearnerConfig,
+    OptimizerConfig,
+    RolloutConfig,
+    RunConfig,
+)
+
+
+class Config(Section):
+    """Each service reads the sections that concern it."""
+
+    run: RunConfig = RunConfig()
+    model: ModelConfig = ModelConfig()
+    tasks: TasksConfig = TasksConfig()
+    agent: AgentConfig = AgentConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    eval: EvalConfig = EvalConfig()
+    judge: JudgeConfig = JudgeConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    learner: LearnerConfig = LearnerConfig()
+    inference: InferenceConfig = InferenceConfig()
+    browsers: BrowsersConfig = BrowsersConfig()
+    checkpoints: CheckpointsConfig = CheckpointsConfig()
+    services: ServicesConfig = ServicesConfig()
+    rpc: RpcConfig = RpcConfig()
+    telemetry: TelemetryConfig = TelemetryConfig()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.algorithm.name == "grpo" and self.rollout.group_size < 2:
+            raise ValueError("grpo compares episodes, so rollout.group_size must be at least 2")
+        if self.run.deterministic and (
+            self.rollout.max_staleness or self.inference.engine != "embedded"
+        ):
+            raise ValueError(
+                "run.deterministic needs rollout.max_staleness=0 and inference.engine=embedded"
+            )
+        if self.learner.nodes > 1 and not self.learner.rendezvous:
+            raise ValueError("learner.nodes above 1 needs learner.rendezvous=host:port")
+        return self

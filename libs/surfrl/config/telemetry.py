@@ -1,0 +1,18 @@
+"""Logs, traces and metric sinks."""
+
+from typing import Literal
+
+from surfrl.config.section import Section
+
+
+class TelemetryConfig(Section):
+    """What a run reports, beside its folder."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe events to log."""
+    otlp_endpoint: str | None = None
+    """An OTLP/gRPC collector, such as `http://127.0.0.1:4317`, for traces and metrics."""
+    tensorboard: bool = False
+    """Whether to write TensorBoard events into the run folder."""
+    wandb_project: str | None = None
+    """A Weights & Biases project to log to, with the key in `WANDB_API_KEY`."""

@@ -1,0 +1,130 @@
+"""The loop: the run, its rollout and evaluation, and how the learner updates."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from surfrl.config.section import Section
+
+
+class RunConfig(Section):
+    """The run as a whole."""
+
+    dir: Path = Path("runs/run")
+    """The run folder. If it holds a run, that run resumes."""
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Seeds the task order, the pages, the sampling and the adapters."""
+    steps: int = Field(default=100, ge=1, le=10**7)
+    """How many learner steps to take. A larger number extends a finished run."""
+    deterministic: bool = False
+    """Gives bit-identical weights on the same CPU, at some cost in speed. It needs the embedded
+    engine and `rollout.max_staleness=0`."""
+
+
+class RolloutConfig(Section):
+    """How episodes are run and gathered into batches."""
+
+    group_size: int = Field(default=8, ge=1, le=1024)
+    """Episodes of one task and page seed, which are compared with each other."""
+    groups_per_step: int = Field(default=4, ge=1, le=65536)
+    """The groups with something to teach that a learner step waits for."""
+    oversampling: int = Field(default=8, ge=1)
+    """A step goes ahead with what it has after this many times `groups_per_step` groups."""
+    max_staleness: int = Field(default=2, ge=0, le=64)
+    """How many versions old a trained token may be. 0 is synchronous training."""
+    temperature: float = Field(default=1.0, ge=0.01, le=10)
+    """The sampling temperature in training."""
+    max_tokens: int = Field(default=512, ge=1, le=32768)
+    """The longest reply."""
+    concurrency: int = Field(default=1024, ge=1, le=100_000)
+    """The most episodes in flight. The browsers' capacity also limits them."""
+    retries: int = Field(default=3, ge=0)
+    """How often an unscored episode is run again."""
+    stall_steps: int = Field(default=10, ge=1)
+    """The run stops after this many steps in a row with nothing to learn from, unless the reason
+    is that every episode succeeds."""
+
+
+class EvalConfig(Section):
+    """Evaluation, before and after training and by `surfrl eval`."""
+
+    episodes: int | None = Field(default=None, ge=0, le=10**7)
+    """How many episodes, spread evenly over the tasks; 0 for no evaluation. By default, each task
+    of a file once, and each built-in task 50 times."""
+    temperature: float | None = Field(default=None, ge=0, le=10)
+    """The sampling temperature; 0 is greedy. By default, that of training."""
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Chooses the held-out pages. No training run ever sees them, whatever its seed."""
+    version: int | None = Field(default=None, ge=0)
+    """The version that `surfrl eval RUN_DIR` scores. By default, the newest."""
+    endpoint: str | None = None
+    """An OpenAI-compatible endpoint that serves `model.name`, for `surfrl eval`. Its key comes
+    from `OPENAI_API_KEY`."""
+
+
+class AlgorithmConfig(Section):
+    """What is learned from a group. docs/algorithms.md has the formulas."""
+
+    name: Literal["grpo", "filtered_bc"] = "grpo"
+    """Group-relative policy gradient, or filtered behaviour cloning."""
+    loss: str | None = Field(default=None, pattern=r"^.+:\w+$")
+    """A loss of your own in place of the algorithm's, as `module:function` or `file.py:function`."""
+    advantage_scale: float = Field(default=10, gt=0)
+    """Advantages are divided by this constant."""
+    clip: float = Field(default=0.2, gt=0, lt=1)
+    """How far the ratio to the proximal policy may move from 1."""
+    dual_clip: float = Field(default=3, gt=1)
+    """The bound on that ratio where the advantage is negative."""
+    max_importance: float = Field(default=5, gt=1)
+    """Tokens whose importance weight exceeds this are left out."""
+    epochs: int = Field(default=1, ge=1)
+    """Passes over each batch."""
+    minibatches: int = Field(default=1, ge=1)
+    """Updates in each pass."""
+    replay_steps: int = Field(default=4, ge=1)
+    """Behaviour cloning draws from this many last steps, weighted by the square of position."""
+    max_logprob_gap: float = Field(default=0.1, gt=0)
+    """The run stops if sampler and learner disagree by more than this on fresh tokens."""
+
+
+class OptimizerConfig(Section):
+    """AdamW and its schedule."""
+
+    learning_rate: float = Field(default=1e-4, gt=0, le=1)
+    """The peak learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """How it changes over `run.steps`."""
+    warmup_steps: int = Field(default=0, ge=0)
+    """Learner steps over which it first rises."""
+    weight_decay: float = Field(default=0.01, ge=0)
+    """Decoupled weight decay."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    """The gradient is clipped to this norm."""
+
+
+class LearnerConfig(Section):
+    """The learner's machines. None of this changes the gradient."""
+
+    ranks: int = Field(default=1, ge=1, le=64)
+    """Processes on each node, one per GPU. Several shard the model with FSDP2."""
+    nodes: int = Field(default=1, ge=1)
+    """Machines that the learner spans."""
+    rendezvous: str | None = None
+    """With several nodes: host:port on one of them, where they meet."""
+    threads: int | None = Field(default=None, ge=1)
+    """CPU threads of each rank. By default the ranks share half of the cores."""
+    micro_batch_tokens: int = Field(default=1024, ge=1)
+    """Tokens in one forward pass. A longer sample goes alone."""
+    share_prefixes: bool = True
+    """Whether a prefix that samples have in common is computed once."""
+    activation_checkpointing: bool = False
+    """Whether to recompute activations in the backward pass, to save memory."""
+    cpu_offload: bool = False
+    """Whether sharded weights and optimiser live in CPU memory."""
+    save_every: int = Field(default=1, ge=1)
+    """Steps between saves of the optimiser. After a crash the batches since are trained again."""
+    probe_tokens: int = Field(default=160, ge=4, le=4096)
+    """The length of the prompts that prove a version. Keep it above the engine's cache block."""
+    step_seconds: float = Field(default=3600, gt=0)
+    """The deadline of one learner step."""

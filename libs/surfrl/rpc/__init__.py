@@ -1,0 +1,1 @@
+"""Serving and calling gRPC: health, reflection, authentication, deadlines and retries."""

@@ -1,0 +1,73 @@
+"""The entry point that every service process shares."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+from surfrl.config.loading import load_config
+from surfrl.config.schema import Config
+from surfrl.errors import InputError, SurfrlError
+from surfrl.rpc import security
+from surfrl.rpc.server import Service, serving
+from surfrl.telemetry import logs, tracing
+
+Opener = Callable[[Config], AbstractAsyncContextManager[Service]]
+
+_GRACE_SECONDS = 5
+
+
+def run_service(name: str, opener: Opener) -> None:
+    """Serves what `opener` yields until SIGTERM or SIGINT, and then lets it clean up."""
+    try:
+        config, port = start_process(name)
+        asyncio.run(_serve(opener, config, port))
+    except SurfrlError as error:
+        print(f"error: {logs.redact(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        tracing.shutdown()
+
+
+def start_process(name: str) -> tuple[Config, int]:
+    """Reads the command line, sets up telemetry, and gives the settings and the port."""
+    parser = argparse.ArgumentParser(prog=f"surfrl serve {name}")
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--config")
+    parser.add_argument("--tethered", action="store_true", help="end when standard input closes")
+    parser.add_argument("overrides", nargs="*")
+    arguments = parser.parse_intermixed_args()
+    if arguments.tethered:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+    config = load_config(arguments.config, arguments.overrides)
+    security.check_exposure(config.rpc)
+    logs.configure(name, config.telemetry.log_level)
+    tracing.configure(name, config.telemetry)
+    return config, arguments.port
+
+
+async def _serve(opener: Opener, config: Config, port: int) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    with contextlib.suppress(asyncio.CancelledError):
+        async with opener(config) as service, serving(service, config.rpc, port):
+            await asyncio.Event().wait()
+
+
+def _end_with_parent() -> None:
+    """The parent holds the other end of standard input, so even its SIGKILL closes it."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)

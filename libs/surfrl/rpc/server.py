@@ -1,0 +1,139 @@
+"""A gRPC server with health, reflection, the token check and errors as status codes."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+import structlog
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from surfrl.config.rpc import RpcConfig
+from surfrl.errors import InputError, SurfrlError
+from surfrl.rpc import security
+from surfrl.rpc.status import code_of
+from surfrl.telemetry import tracing
+from surfrl.telemetry.logs import redact
+
+log = structlog.get_logger()
+
+_MAX_DETAILS = 2000  # characters; clients refuse trailers beyond 8 KiB
+
+
+@dataclass(frozen=True)
+class Service:
+    """What to serve."""
+
+    name: str  # as in the proto, such as "surfrl.v1.BrowsersService"
+    servicer: Any
+    register: Callable[[Any, Any], None]  # the generated add_…_to_server
+    max_request_bytes: int = 4 * 2**20
+
+
+@contextlib.asynccontextmanager
+async def serving(service: Service, config: RpcConfig, port: int) -> AsyncIterator[int]:
+    """Serves until the block ends, and gives the port (a free one if `port` is 0)."""
+    security.check_exposure(config)
+    server = grpc.aio.server(
+        interceptors=[*tracing.server_interceptors(), _Guard(security.token())],
+        options=[
+            ("grpc.so_reuseport", 0),
+            ("grpc.max_receive_message_length", service.max_request_bytes),
+            ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+            # Beyond these, gRPC cancels calls that arrive in a burst; services bound their queues.
+            ("grpc.server.max_pending_requests", 50_000),
+            ("grpc.server.max_pending_requests_hard_limit", 100_000),
+        ],
+    )
+    service.register(service.servicer, server)
+    checks = health.aio.HealthServicer()
+    await checks.set(service.name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection(
+        [service.name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    address, credentials = config.address(port), security.server_credentials(config)
+    try:
+        bound = (
+            server.add_secure_port(address, credentials)
+            if credentials
+            else server.add_insecure_port(address)
+        )
+    except RuntimeError:
+        raise InputError(
+            f"Cannot listen on {address}. Choose a free --port, and check rpc.host and TLS files."
+        ) from None
+    await server.start()
+    log.info("serving", address=config.address(bound))
+    try:
+        yield bound
+    finally:
+        await server.stop(grace=0.5)
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    """Wraps every method but health."""
+
+    def __init__(self, token: str) -> None:
+        self._expected = f"Bearer {token}" if token else ""
+        self._wrapped: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        handler = await continuation(details)
+        if handler is None or details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            return handler
+        given = dict(details.invocation_metadata or ()).get("authorization", "")
+        if self._expected and not security.same_secret(given, self._expected):
+            return grpc.stream_unary_rpc_method_handler(_refuse)
+        if details.method not in self._wrapped:
+            self._wrapped[details.method] = _reporting(handler)
+        return self._wrapped[details.method]
+
+
+async def _refuse(_: Any, context: Any) -> None:
+    await context.abort(
+        grpc.StatusCode.UNAUTHENTICATED,
+        f"The token is missing or wrong. Set {security.TOKEN_VARIABLE} to the service's.",
+    )
+
+
+def _reporting(handler: Any) -> Any:
+    """The handler, with its errors and undecodable requests turned into status codes."""
+
+    async def unary(raw: bytes, context: Any) -> Any:
+        try:
+            return await handler.unary_unary(handler.request_deserializer(raw), context)
+        except Exception as error:
+            await _abort(context, error)
+
+    async def stream(raw: bytes, context: Any) -> AsyncIterator[Any]:
+        try:
+            async for reply in handler.unary_stream(handler.request_deserializer(raw), context):
+                yield reply
+        except Exception as error:
+            await _abort(context, error)
+
+    if handler.unary_unary:
+        return grpc.unary_unary_rpc_method_handler(unary, None, handler.response_serializer)
+    if handler.unary_stream:
+        return grpc.unary_stream_rpc_method_handler(stream, None, handler.response_serializer)
+    return handler
+
+
+async def _abort(context: Any, error: Exception) -> NoReturn:
+    if isinstance(error, DecodeError):
+        error = InputError("The request is not a valid message for this method.")
+    if isinstance(error, SurfrlError):
+        code, message = code_of(error), str(error)
+    else:
+        log.error("call failed", exc_info=error)
+        code, message = grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"
+    await context.abort(code, redact(message)[:_MAX_DETAILS])
+    raise AssertionError("abort always raises")

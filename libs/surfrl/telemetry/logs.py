@@ -1,0 +1,44 @@
+"""One JSON line per event on standard error, without secrets."""
+
+import json
+import os
+import sys
+from typing import Any
+
+import structlog
+from opentelemetry import trace
+from structlog.typing import EventDict
+
+_SECRET_ENDINGS = ("TOKEN", "API_KEY", "SECRET", "ACCESS_KEY", "PASSWORD")
+_MIN_SECRET_LENGTH = 6  # shorter values would match ordinary text
+
+
+def redact(text: str) -> str:
+    """The text without the values of environment variables that are named like secrets."""
+    for name, value in os.environ.items():
+        if name.endswith(_SECRET_ENDINGS) and len(value) >= _MIN_SECRET_LENGTH:
+            for spelling in (value, json.dumps(value)[1:-1]):
+                text = text.replace(spelling, f"<{name}>")
+    return text
+
+
+def configure(service: str, level: str = "info") -> None:
+    def add_origin(_logger: Any, _method: str, event: EventDict) -> EventDict:
+        event["service"] = service
+        context = trace.get_current_span().get_span_context()
+        if context.is_valid:
+            event["trace"] = trace.format_trace_id(context.trace_id)
+        return event
+
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            add_origin,
+            structlog.processors.format_exc_info,
+            lambda _logger, _method, event: redact(json.dumps(event, default=str)),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )

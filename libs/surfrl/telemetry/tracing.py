@@ -1,0 +1,83 @@
+"""OpenTelemetry traces and metrics over OTLP. Without an endpoint they cost next to nothing."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from opentelemetry import metrics, propagate, trace
+from opentelemetry.context import Context
+
+from surfrl.config.telemetry import TelemetryConfig
+
+_FLUSH_SECONDS = 2
+_providers: list[Any] = []
+
+
+def configure(service: str, config: TelemetryConfig) -> None:
+    endpoint = config.otlp_endpoint or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
+    if not endpoint:
+        return
+    from opentelemetry.exporter.otlp.proto.grpc.metric_exporter import OTLPMetricExporter
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    resource = Resource.create({"service.name": f"surfrl-{service}"})
+    tracer = TracerProvider(resource=resource, shutdown_on_exit=False)
+    tracer.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint), max_queue_size=16384))
+    reader = PeriodicExportingMetricReader(OTLPMetricExporter(endpoint), 5000)
+    meter = MeterProvider([reader], resource, shutdown_on_exit=False)
+    trace.set_tracer_provider(tracer)
+    metrics.set_meter_provider(meter)
+    _providers.extend([tracer, meter])
+
+
+def shutdown() -> None:
+    """Sends what is left, without waiting long for a collector that is down."""
+    threads = [threading.Thread(target=each.shutdown, daemon=True) for each in _providers]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(_FLUSH_SECONDS / len(threads))
+
+
+def server_interceptors() -> list[Any]:
+    if not _providers:
+        return []
+    from opentelemetry.instrumentation.grpc import aio_server_interceptor, filters
+
+    return [aio_server_interceptor(filter_=filters.negate(filters.health_check()))]
+
+
+def client_interceptors() -> list[Any]:
+    if not _providers:
+        return []
+    from opentelemetry.instrumentation.grpc import aio_client_interceptors
+
+    return list(aio_client_interceptors())
+
+
+@contextlib.contextmanager
+def new_trace(name: str, links: Iterable[str] = (), **attributes: str | int) -> Iterator[str]:
+    """Starts a trace linked to the given traceparents, and yields its own ("" if tracing is off)."""
+    if not _providers:
+        yield ""
+        return
+    linked = [
+        trace.Link(
+            trace.get_current_span(propagate.extract({"traceparent": each})).get_span_context()
+        )
+        for each in links
+        if each
+    ]
+    with trace.get_tracer("surfrl").start_as_current_span(
+        name, Context(), attributes=attributes, links=linked
+    ):
+        carrier: dict[str, str] = {}
+        propagate.inject(carrier)
+        yield carrier.get("traceparent", "")
