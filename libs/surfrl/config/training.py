@@ -69,7 +69,7 @@ class AlgorithmConfig(Section):
     name: Literal["grpo", "filtered_bc"] = "grpo"
     """Group-relative policy gradient, or filtered behaviour cloning."""
     loss: str | None = Field(default=None, pattern=r"^.+:\w+$")
-    """A loss of your own in place of the algorithm's, as `module:function` or `file.py:function`."""
+    """A loss of your own, as `module:function` or `file.py:function`."""
     advantage_scale: float = Field(default=10, gt=0)
     """Advantages are divided by this constant."""
     clip: float = Field(default=0.2, gt=0, lt=1)

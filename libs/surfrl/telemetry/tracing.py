@@ -64,7 +64,7 @@ def client_interceptors() -> list[Any]:
 
 @contextlib.contextmanager
 def new_trace(name: str, links: Iterable[str] = (), **attributes: str | int) -> Iterator[str]:
-    """Starts a trace linked to the given traceparents, and yields its own ("" if tracing is off)."""
+    """Starts a trace linked to the given traceparents, and yields its own ("" when off)."""
     if not _providers:
         yield ""
         return
