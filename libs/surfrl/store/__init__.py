@@ -1,0 +1,1 @@
+"""The client of the checkpoints service: blobs, versions and differences between them."""

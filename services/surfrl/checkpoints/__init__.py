@@ -1,0 +1,1 @@
+"""The store: immutable blobs addressed by content, and versions made of them."""
