@@ -1,8 +1,13 @@
 """How the policy is prompted, and how it acts."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Literal, get_args
+
+from pydantic import Field
 
 from surfrl.config.section import Section
+
+ActionName = Literal["click", "hover", "type", "scroll", "wait", "go_back", "navigate", "answer"]
 
 
 class AgentConfig(Section):
@@ -13,3 +18,18 @@ class AgentConfig(Section):
     tool call, by numbered mark or by coordinates."""
     grammar: bool = False
     """Whether sampling is held to valid actions."""
+    actions: tuple[ActionName, ...] = Field(default=get_args(ActionName), min_length=1)
+    """The actions that the policy may take."""
+    history: int = Field(default=4, ge=0, le=1000)
+    """The most earlier steps that the prompt shows."""
+    screenshots: bool = True
+    """Whether the prompt shows screenshots. Without them it lists the elements as text."""
+    layout: Literal["plain", "memory"] = "plain"
+    """What a reply holds: the tool call alone; or Memory, Progress, Intention and Action lines
+    before it."""
+    text_chars: int = Field(default=200, ge=1, le=2000)
+    """Under the grammar, the most characters of each typed text, URL, answer or memory line."""
+    system_template: Path | None = None
+    """A Jinja file that replaces the system prompt."""
+    step_template: Path | None = None
+    """A Jinja file that replaces the text beside each screenshot."""

@@ -1,12 +1,37 @@
 """Which tasks to run."""
 
+from typing import Annotated, Literal
+
+from pydantic import Field
+
 from surfrl.config.section import Section
+
+Weight = Annotated[float, Field(ge=0, le=1e6)]
+Steps = Annotated[int, Field(ge=1, le=1000)]
 
 
 class TasksConfig(Section):
     """The tasks, and how they are drawn."""
 
     train: str | tuple[str, ...] = ()
-    """A task file, or a list such as `[miniwob/click-button,miniwob/click-link]`."""
+    """A task file, a Hub dataset as `hf://OWNER/NAME/FILE`, a built-in page, or a list such as
+    `[miniwob/click-button,miniwob/click-link]`."""
     eval: str | tuple[str, ...] | None = None
     """Tasks for evaluation. Built-in training tasks are the default, on held-out seeds."""
+    reward: str | None = Field(default=None, pattern=r"^.+:\w+$")
+    """A function that scores every episode, as `module:function` or `file.py:function`."""
+    balance: Literal["task", "difficulty", "site"] = "task"
+    """What gets equal shares of the draws, before the weights apply."""
+    difficulty_weights: dict[Literal["easy", "medium", "hard"], Weight] = Field(default={})
+    """Factors on how often tasks are drawn, such as `{hard: 2}`. 0 leaves them out."""
+    site_weights: dict[str, Weight] = Field(default={})
+    """Factors by host or built-in page, such as `{example.com: 0.5}`. 0 leaves a site out."""
+    focus: bool = False
+    """Spends up to half of the draws on tasks whose last group had unequal rewards."""
+    train_steps: tuple[Steps, Steps, Steps] = (10, 20, 30)
+    """The most episode steps in training for easy, medium and hard tasks. A task of unknown
+    difficulty counts as easy."""
+    eval_steps: tuple[Steps, Steps, Steps] = (30, 50, 70)
+    """The same in evaluation. Built-in pages keep the limit of training."""
+    max_steps: int | None = Field(default=None, ge=1, le=1000)
+    """One limit for every task, in place of `train_steps` and `eval_steps`."""

@@ -1,0 +1,1 @@
+"""The agent: what the policy is shown, and what its replies mean."""

@@ -1,0 +1,1 @@
+"""Tasks: their files, the built-in pages, and the order they are drawn in."""

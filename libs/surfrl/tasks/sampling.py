@@ -1,0 +1,131 @@
+"""Which task each group runs, and for how many steps."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surfrl.config.tasks import TasksConfig
+from surfrl.errors import InputError, RunError
+from surfrl.tasks.task import LEVELS, Task, site_of
+
+_FOCUS_QUEUE = 4096  # older disagreements are forgotten
+_CACHED_PASSES = 4
+_MAIN, _SPARE, _SUBSTITUTE = range(3)  # independent random streams
+
+
+def step_limit(task: Task, config: TasksConfig, evaluation: bool) -> int:
+    if config.max_steps is not None:
+        return config.max_steps
+    limits = config.eval_steps if evaluation and not task.builtin else config.train_steps
+    return limits[LEVELS.index(task.level) if task.level else 0]
+
+
+class TaskSampler:
+    """Draws in shuffled passes. A pass is as long as the list of tasks, and holds each task as
+    often as its weight asks, rounded up or down at random: once, when the weights are equal."""
+
+    def __init__(self, tasks: Sequence[Task], config: TasksConfig, seed: int) -> None:
+        if not tasks:
+            raise InputError("There are no tasks to train on. Set tasks.train.")
+        self._seed = seed
+        self._focus = config.focus
+        self._site_numbers: dict[str, int] = {}
+        self._sites = np.array(
+            [self._site_numbers.setdefault(task.site, len(self._site_numbers)) for task in tasks]
+        )
+        self._weights = self._weigh(tasks, config)
+        self._passes: dict[tuple[int, int], NDArray[np.intp]] = {}
+        self._disagreeing: set[int] = set()
+        self._revisits: deque[int] = deque(maxlen=_FOCUS_QUEUE)
+        self._resting: dict[int, float] = {}
+        self._awake: NDArray[np.float64] | None = None  # cumulative weights without resting sites
+        self._next_waking = 0.0
+
+    def draw(self, index: int) -> int:
+        """The position of the task for the run's index-th group."""
+        if not self._focus:
+            position = self._scheduled(_MAIN, index)
+        elif index % 2 == 0:
+            position = self._scheduled(_MAIN, index // 2)
+        else:
+            position = self._revisit(index // 2)
+        now = time.time()
+        if self._resting.get(int(self._sites[position]), 0) > now:
+            return self._substitute(index, now)
+        return position
+
+    def record(self, position: int, informative: bool) -> None:
+        """Notes whether a group's rewards differed. Each one that did earns its task a revisit."""
+        if not informative:
+            self._disagreeing.discard(position)
+        elif self._focus:
+            self._disagreeing.add(position)
+            self._revisits.append(position)
+
+    def rest(self, site: str, until: float) -> None:
+        """Draws nothing from a site until then, in `time.time()` seconds."""
+        if (number := self._site_numbers.get(site)) is not None:
+            self._resting[number] = max(until, self._resting.get(number, 0))
+            self._awake = None
+
+    def _weigh(self, tasks: Sequence[Task], config: TasksConfig) -> NDArray[np.float64]:
+        names = (*LEVELS, "")
+        levels = np.array([names.index(task.level) for task in tasks])
+        factors: dict[str, float] = {str(k): v for k, v in config.difficulty_weights.items()}
+        by_level = np.array([factors.get(name, 1.0) for name in names])
+        by_site = np.ones(len(self._site_numbers))
+        for site, factor in config.site_weights.items():
+            if site_of(site) not in self._site_numbers:
+                known = ", ".join(list(self._site_numbers)[:5])
+                raise InputError(
+                    f"tasks.site_weights: no task is on '{site}'. Some are on {known}."
+                )
+            by_site[self._site_numbers[site_of(site)]] = factor
+        weights: NDArray[np.float64] = by_level[levels] * by_site[self._sites]
+        if not weights.any():
+            raise InputError("tasks.difficulty_weights and tasks.site_weights leave no task.")
+        if config.balance != "task":
+            kinds = levels if config.balance == "difficulty" else self._sites
+            weights /= np.maximum(np.bincount(kinds, weights > 0), 1)[kinds]
+        return weights / float(weights.max())
+
+    def _random(self, stream: int, number: int) -> np.random.RandomState:
+        # RandomState's streams are frozen across NumPy releases; Generator's are not.
+        return np.random.RandomState(np.random.PCG64([stream, number, self._seed]))
+
+    def _scheduled(self, stream: int, index: int) -> int:
+        count = len(self._weights)
+        number, offset = divmod(index, count)
+        if (stream, number) not in self._passes:
+            if len(self._passes) == _CACHED_PASSES:
+                del self._passes[next(iter(self._passes))]
+            random = self._random(stream, number)
+            order = random.permutation(count)
+            edges = np.cumsum(self._weights[order])
+            points = (np.arange(count) + random.uniform(1e-6, 1 - 1e-6)) * (edges[-1] / count)
+            self._passes[stream, number] = random.permutation(order[edges.searchsorted(points)])
+        return int(self._passes[stream, number][offset])
+
+    def _revisit(self, index: int) -> int:
+        while self._revisits:
+            if (position := self._revisits.popleft()) in self._disagreeing:
+                return position
+        return self._scheduled(_SPARE, index)
+
+    def _substitute(self, index: int, now: float) -> int:
+        if self._awake is None or now >= self._next_waking:
+            self._resting = {site: until for site, until in self._resting.items() if until > now}
+            self._next_waking = min(self._resting.values())
+            self._awake = np.cumsum(self._weights * ~np.isin(self._sites, list(self._resting)))
+        if self._awake[-1] == 0:
+            sites = [site for site, number in self._site_numbers.items() if number in self._resting]
+            raise RunError(
+                f"Every site has blocked the agent and is resting ({', '.join(sites[:5])}). The "
+                f"first is back in {(self._next_waking - now) / 3600:.1f} hours. Add tasks on "
+                "other sites, or lower judge.rest_hours."
+            )
+        point = self._random(_SUBSTITUTE, index).uniform(1e-9, 1) * self._awake[-1]
+        return int(self._awake.searchsorted(point))

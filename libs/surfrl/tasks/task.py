@@ -1,0 +1,77 @@
+"""A task: what the agent is asked, where it starts, and how it is scored."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+LEVELS = ("easy", "medium", "hard")
+BUILTIN_PREFIXES = ("miniwob/", "pixels/")
+
+
+@dataclass(frozen=True, slots=True)
+class Criterion:
+    """One part of a rubric. It holds if all its facts do."""
+
+    description: str
+    facts: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """What must be true at the end of an episode. An empty field asks for nothing."""
+
+    url: str = ""
+    """Text in the last page's address."""
+    text: str = ""
+    """Text on the last page, or in the selected element if there is a selector."""
+    selector: str = ""
+    """A CSS selector that matches on the last page."""
+    answer: str = ""
+    """The agent's answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """One row of a task file, or one built-in page."""
+
+    task_id: str
+    task_name: str
+    """The instruction. It is empty for a built-in page, which gives its own."""
+    website: str
+    """An http(s) URL, or a built-in page."""
+    level: str = ""
+    """One of `LEVELS`, or empty if the difficulty is unknown."""
+    definite_answer: str = ""
+    """A reference answer, which the judge compares by meaning."""
+    expect: Expectation | None = None
+    # These two stay JSON until they are needed: as objects they would double a large file's memory.
+    packed_rubric: bytes = b""
+    packed_extra: bytes = b""
+
+    @property
+    def builtin(self) -> bool:
+        return self.website.startswith(BUILTIN_PREFIXES)
+
+    @property
+    def site(self) -> str:
+        """The host without `www.`, or the built-in page's name."""
+        return site_of(self.website)
+
+    @property
+    def rubric(self) -> tuple[Criterion, ...]:
+        parts = json.loads(self.packed_rubric or b"[]")
+        return tuple(Criterion(description, tuple(facts)) for description, facts in parts)
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """The row's other fields, such as `domain`, or ones for your own reward function."""
+        fields: dict[str, Any] = json.loads(self.packed_extra or b"{}")
+        return fields
+
+
+def site_of(website: str) -> str:
+    if website.startswith(BUILTIN_PREFIXES):
+        return website
+    host = website.split("://", 1)[-1].partition("/")[0].partition("?")[0].partition("#")[0]
+    host = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return host.lower().removeprefix("www.")
