@@ -22,6 +22,9 @@ class AgentConfig(Section):
     """The actions that the policy may take."""
     history: int = Field(default=4, ge=0, le=1000)
     """The most earlier steps that the prompt shows."""
+    history_stride: int = Field(default=1, ge=1, le=1000)
+    """How many of the oldest steps leave a full window at once. Between two such jumps each prompt
+    extends the last, so the engine's prefix cache covers the history."""
     screenshots: bool = True
     """Whether the prompt shows screenshots. Without them it lists the elements as text."""
     layout: Literal["plain", "memory"] = "plain"

@@ -20,6 +20,8 @@ class TasksConfig(Section):
     """Tasks for evaluation. Built-in training tasks are the default, on held-out seeds."""
     reward: str | None = Field(default=None, pattern=r"^.+:\w+$")
     """A function that scores every episode, as `module:function` or `file.py:function`."""
+    reward_seconds: float = Field(default=60, gt=0, le=3600)
+    """The deadline of one call of that function."""
     balance: Literal["task", "difficulty", "site"] = "task"
     """What gets equal shares of the draws, before the weights apply."""
     difficulty_weights: dict[Literal["easy", "medium", "hard"], Weight] = Field(default={})
