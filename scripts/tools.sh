@@ -1,0 +1,42 @@
+#!/bin/sh
+# Installs the programs that the tests use from conda-forge into .tools/ (binaries in .tools/bin).
+# With arguments, it installs only those packages: scripts/tools.sh seaweedfs
+set -eu
+tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
+[ $# -gt 0 ] || set -- seaweedfs grpcurl docker-compose nomad
+
+mkdir -p "$tools/bin"
+if command -v flock >/dev/null; then # several test workers may ask at once
+  exec 9>"$tools/lock"
+  flock 9
+fi
+
+conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+
+for package in "$@"; do
+  case $package in
+    seaweedfs) program=weed ;;
+    grpcurl | docker-compose | nomad) program=$package ;;
+    *)
+      echo "error: unknown tool $package; choose seaweedfs, grpcurl, docker-compose or nomad." >&2
+      exit 2
+      ;;
+  esac
+  [ -x "$tools/bin/$program" ] && continue
+  if found=$(command -v "$program"); then
+    ln -sf "$found" "$tools/bin/$program"
+    continue
+  fi
+  if [ -z "$conda" ]; then
+    echo "error: $program is missing. Put it on the PATH, or install micromamba, mamba or conda" >&2
+    echo "(for example: brew install micromamba), and run scripts/tools.sh again." >&2
+    exit 1
+  fi
+  # One prefix each, so that an interrupted install costs only that package.
+  echo "Installing $package into .tools/" >&2
+  rm -rf "${tools:?}/$package"
+  "$conda" create --quiet --yes --prefix "$tools/$package" \
+    --override-channels --channel conda-forge "$package" >&2
+  ln -sf "../$package/bin/$program" "$tools/bin/$program"
+  [ -x "$tools/bin/$program" ] || { echo "error: $package has no $program." >&2; exit 1; }
+done
