@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from surfrl.config.section import Section
+from surfrl.errors import InputError
 
 
 def _check_address(address: str) -> str:
@@ -37,6 +38,11 @@ class ServicesConfig(Section):
     """The store."""
     browsers: Addresses = ()
     """The browser nodes."""
+
+    def store_address(self) -> str:
+        if self.checkpoints is None:
+            raise InputError("This service needs the store. Add services.checkpoints=HOST:PORT.")
+        return self.checkpoints
 
 
 class RpcConfig(Section):

@@ -1,0 +1,1 @@
+"""Model families, and the one forward pass that inference and the learner share."""

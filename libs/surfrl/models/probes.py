@@ -1,0 +1,53 @@
+"""Prompts that both the learner and an engine score, to prove that they hold the same weights."""
+
+import io
+import random
+from typing import Literal
+
+from PIL import Image
+from pydantic import BaseModel
+
+from surfrl.models.processor import Processor
+from surfrl.models.tokens import Prompt
+from surfrl.store.digests import digest_of
+
+PROBES_FILE = "probes.json"
+TOP_TOKENS = 8
+
+# "text" and "image" are the same for every version, so they meet any cache that outlived an
+# update. "fresh" differs for each version from its first token on, so it meets none.
+ProbeName = Literal["fresh", "text", "image"]
+PROBE_NAMES: tuple[ProbeName, ...] = ("fresh", "text", "image")
+
+
+class Score(BaseModel):
+    """The likeliest next tokens after a probe, at temperature 1."""
+
+    ids: list[int]
+    logprobs: list[float]
+
+
+class Probes(BaseModel):
+    """The content of a version's probes.json."""
+
+    format: Literal[1] = 1
+    version: int
+    length: int
+    dtype: str
+    scores: dict[ProbeName, Score]
+
+
+def probe_prompt(processor: Processor, name: ProbeName, version: int, length: int) -> Prompt:
+    """Made of words, so that an engine which decodes and tokenises it again gets the same ids."""
+    rng = random.Random(f"{name} {version if name == 'fresh' else ''}")
+    encode = processor.tokenizer.encode
+    words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=4)) for _ in range(length)]
+    ids = encode(" ".join(words), add_special_tokens=False)[:length]
+    text = processor.tokenizer.decode(ids)
+    if name != "image":
+        return Prompt(tuple(encode(text, add_special_tokens=False)))
+    noise, png = Image.frombytes("RGB", (8, 6), rng.randbytes(8 * 6 * 3)), io.BytesIO()
+    noise.resize((128, 96), Image.Resampling.NEAREST).save(png, "PNG")
+    picture = processor.picture(digest_of(png.getvalue()), png.getvalue())
+    text = f"{text[: len(text) // 2]}{processor.family.framed_image()}What is it?"
+    return processor.expand(encode(text, add_special_tokens=False), [picture])

@@ -1,0 +1,1 @@
+"""The inference service: prompts in, sampled ids with their log-probabilities out."""

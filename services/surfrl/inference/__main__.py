@@ -1,0 +1,45 @@
+import contextlib
+from collections.abc import AsyncIterator
+
+from surfrl.config.schema import Config
+from surfrl.inference.embedded import EmbeddedEngine
+from surfrl.inference.engine import Engine
+from surfrl.inference.replica import Replica
+from surfrl.inference.server import InferenceServer
+from surfrl.inference.sglang import SglangEngine
+from surfrl.inference.vllm import VllmEngine
+from surfrl.models.pictures import Pictures
+from surfrl.models.processor import Processor
+from surfrl.rpc.process import run_service
+from surfrl.rpc.server import Service
+from surfrl.scratch import scratch_folder
+from surfrl.store.client import Store
+from surfrl.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+
+
+def make_engine(config: Config, processor: Processor) -> Engine:
+    engines = {"embedded": EmbeddedEngine, "sglang": SglangEngine, "vllm": VllmEngine}
+    engine: Engine = engines[config.inference.engine](config, processor)
+    return engine
+
+
+@contextlib.asynccontextmanager
+async def open_service(config: Config) -> AsyncIterator[Service]:
+    store = Store(config.services.store_address(), config.rpc)
+    processor = Processor(config.model)
+    engine = make_engine(config, processor)
+    with scratch_folder("inference") as scratch:
+        try:
+            await engine.start()
+            replica = Replica(engine, processor, store, scratch, config.inference)
+            server = InferenceServer(config, replica, processor, Pictures(store, processor))
+            yield Service(
+                "surfrl.v1.InferenceService", server, add_InferenceServiceServicer_to_server
+            )
+        finally:
+            await engine.close()
+            await store.close()
+
+
+if __name__ == "__main__":
+    run_service("inference", open_service)

@@ -1,0 +1,50 @@
+"""JSON over HTTP to an engine's server."""
+
+import json
+from typing import Any
+
+import aiohttp
+
+_IDLE_SECONDS = 2  # both servers close a connection after 5, which would race with its reuse
+
+
+class EndpointError(Exception):
+    def __init__(self, status: int | None, text: str) -> None:
+        super().__init__(text if status is None else f"HTTP {status}: {text}")
+        self.status = status  # None if there was no answer
+
+
+class Endpoint:
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS)
+        self._session = aiohttp.ClientSession(connector=connector)
+
+    async def get(self, path: str) -> Any:
+        return await self._call("GET", path, None, 30)
+
+    async def post(self, path: str, body: object = None, seconds: float = 3600) -> Any:
+        return await self._call("POST", path, body or {}, seconds)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _call(self, method: str, path: str, body: object, seconds: float) -> Any:
+        """The reply's JSON, or its text if it is none."""
+        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=30)
+        try:
+            async with self._session.request(
+                method, self.url + path, json=body, timeout=timeout, allow_redirects=False
+            ) as response:
+                text = await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise EndpointError(None, str(error) or "no answer in time") from None
+        if response.status != 200:
+            raise EndpointError(response.status, text[:500])
+        try:
+            reply = json.loads(text)
+        except ValueError:
+            return text
+        if isinstance(reply, dict) and reply.get("success") is False:
+            raise EndpointError(response.status, f"{path} failed: {text[:500]}")
+        return reply

@@ -1,0 +1,119 @@
+"""One engine, the version that it serves, and updates that lose no request."""
+
+import asyncio
+import shutil
+import tempfile
+from pathlib import Path
+
+import structlog
+from pydantic import ValidationError
+
+from surfrl.config.inference import InferenceConfig
+from surfrl.errors import BusyError, NotReadyError, RunError
+from surfrl.inference.engine import Completion, Engine, Sampling
+from surfrl.inference.proof import Proof, prove
+from surfrl.models.probes import PROBE_NAMES, PROBES_FILE, Probes
+from surfrl.models.processor import Processor
+from surfrl.models.tokens import Prompt
+from surfrl.store.client import Store
+from surfrl.v1.checkpoints_pb2 import KIND_WEIGHTS, VersionId
+
+log = structlog.get_logger()
+
+
+class Replica:
+    def __init__(
+        self,
+        engine: Engine,
+        processor: Processor,
+        store: Store,
+        scratch: Path,
+        config: InferenceConfig,
+    ) -> None:
+        self._engine, self._processor, self._store = engine, processor, store
+        self._scratch, self._config = scratch, config
+        self.run = ""  # empty while nothing proven is loaded
+        self.version: int | None = None  # None for the model as it is
+        self.requests = 0
+        self._folder: Path | None = None
+        self._proof: Proof | None = None
+        self._open, self._idle, self._loading = asyncio.Event(), asyncio.Event(), asyncio.Lock()
+        self._open.set()
+        self._idle.set()
+        self._in_engine = 0
+
+    def require(self, run: str, min_version: int) -> None:
+        if not self.run or self.run != run or (self.version or 0) < min_version:
+            raise NotReadyError(f"Version {min_version} of this run is not loaded here.")
+
+    async def generate(
+        self, run: str, min_version: int, prompt: Prompt, sampling: Sampling
+    ) -> tuple[Completion, int]:
+        """A reply, and the one version that sampled all of it."""
+        if self.requests >= self._config.max_requests:
+            raise BusyError(f"{self.requests} requests are in flight (inference.max_requests).")
+        self.requests += 1
+        try:
+            while not self._open.is_set():
+                await self._open.wait()
+            self.require(run, min_version)
+            return await self._in_flight(prompt, sampling), self.version or 0
+        finally:
+            self.requests -= 1
+
+    async def load(self, run: str, version: int | None) -> float:
+        """Loads and proves a version, and gives the probes' gap. An older version is ignored."""
+        async with self._loading:
+            newer = self.version is not None and version is not None and self.version > version
+            if self.run != run or not (self.version == version or newer):
+                await self._replace(run, version)
+            return max(map(self._proof.gap, PROBE_NAMES)) if self._proof else 0.0
+
+    async def _in_flight(self, prompt: Prompt, sampling: Sampling) -> Completion:
+        self._in_engine += 1
+        self._idle.clear()
+        try:
+            return await self._engine.generate(prompt, sampling)
+        except NotReadyError:
+            self.run = ""
+            raise
+        finally:
+            self._in_engine -= 1
+            if not self._in_engine:
+                self._idle.set()
+
+    async def _replace(self, run: str, version: int | None) -> None:
+        folder = probes = None
+        try:
+            if version is not None:
+                # The download overlaps with sampling; only the load itself holds requests back.
+                folder = Path(tempfile.mkdtemp(prefix=f"v{version}-", dir=self._scratch))
+                wanted = VersionId(run=run, kind=KIND_WEIGHTS, number=version)
+                await self._store.fetch(wanted, folder, have=self._folder)
+                probes = _read_probes(folder)
+            self._open.clear()
+            await self._idle.wait()
+            previous = self._proof if self.run == run else None
+            self.run, self._proof = "", None
+            await self._engine.load(folder)
+            self._folder, folder = folder, self._folder
+            if probes:
+                tolerance = self._config.probe_tolerance
+                self._proof = await prove(
+                    self._engine, self._processor, probes, previous, tolerance
+                )
+            self.run, self.version = run, version
+            log.info("version loaded", run=run, version=version)
+        finally:
+            self._open.set()
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _read_probes(folder: Path) -> Probes:
+    try:
+        return Probes.model_validate_json((folder / PROBES_FILE).read_bytes())
+    except (OSError, ValidationError):
+        raise RunError(
+            "This version has no probes that this release can read. Upgrade surfrl."
+        ) from None

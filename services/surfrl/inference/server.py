@@ -1,0 +1,86 @@
+"""InferenceService."""
+
+import asyncio
+from typing import Any
+
+from surfrl.config.loading import parse_config
+from surfrl.config.schema import Config
+from surfrl.errors import InputError
+from surfrl.inference.engine import Sampling
+from surfrl.inference.replica import Replica
+from surfrl.models.agreement import require_same_model
+from surfrl.models.pictures import Pictures
+from surfrl.models.processor import Processor
+from surfrl.v1 import inference_pb2 as pb
+from surfrl.v1.common_pb2 import Sample
+from surfrl.v1.inference_pb2_grpc import InferenceServiceServicer
+
+MAX_REPLY_TOKENS = 32768
+MAX_TURNS = 1024
+MAX_IMAGES = 256
+
+
+class InferenceServer(InferenceServiceServicer):
+    def __init__(
+        self, config: Config, replica: Replica, processor: Processor, pictures: Pictures
+    ) -> None:
+        self._config, self._replica = config, replica
+        self._processor, self._pictures = processor, pictures
+
+    async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
+        parts = [part for message in request.messages for part in message.parts]
+        images = [part.image for part in parts if part.HasField("image")]
+        _check(request, images)
+        pictures = await self._pictures.get(request.run, images)
+        prompt = self._processor.prompt(request.messages, pictures)
+        sampling = Sampling(request.temperature, request.max_tokens, request.grammar, request.seed)
+        completion, version = await self._replica.generate(
+            request.run, request.min_version, prompt, sampling
+        )
+        sample = Sample(
+            prompt_ids=prompt.ids,
+            images=[picture.digest for picture in prompt.pictures],
+            token_ids=completion.ids,
+            logprobs=completion.logprobs,
+            version=version,
+            temperature=request.temperature,
+            grammar=request.grammar,
+        )
+        text = self._processor.text(completion.ids)
+        return pb.GenerateResponse(sample=sample, text=text, truncated=completion.truncated)
+
+    async def LoadVersion(
+        self, request: pb.LoadVersionRequest, context: Any
+    ) -> pb.LoadVersionResponse:
+        if not request.run:
+            raise InputError("Name the run.")
+        if request.model_json:
+            asked = parse_config(f'{{"model": {request.model_json}}}').model
+            require_same_model("inference", self._config.model, asked)
+        version = request.version if request.HasField("version") else None
+        # A caller that hangs up must not leave the engine half loaded.
+        gap = await asyncio.shield(self._replica.load(request.run, version))
+        return pb.LoadVersionResponse(probe_gap=gap)
+
+    async def GetReplica(
+        self, request: pb.GetReplicaRequest, context: Any
+    ) -> pb.GetReplicaResponse:
+        return pb.GetReplicaResponse(
+            engine=self._config.inference.engine,
+            model=self._config.model.name,
+            run=self._replica.run,
+            version=self._replica.version or 0,
+            requests=self._replica.requests,
+        )
+
+
+def _check(request: pb.GenerateRequest, images: list[str]) -> None:
+    if not 0 < len(request.messages) <= MAX_TURNS or len(images) > MAX_IMAGES:
+        raise InputError(f"A chat has 1 to {MAX_TURNS} turns and at most {MAX_IMAGES} images.")
+    for message in request.messages:
+        if message.role not in ("system", "user", "assistant") or not message.parts:
+            raise InputError("Each turn needs parts, and the role system, user or assistant.")
+    if not (request.temperature == 0 or 0.001 <= request.temperature <= 100):
+        raise InputError("temperature must be 0, or from 0.001 to 100.")
+    if not 0 < request.max_tokens <= MAX_REPLY_TOKENS:
+        raise InputError(f"max_tokens must be from 1 to {MAX_REPLY_TOKENS}.")
