@@ -111,7 +111,9 @@ class LearnerConfig(Section):
     nodes: int = Field(default=1, ge=1)
     """Machines that the learner spans."""
     rendezvous: str | None = None
-    """With several nodes: host:port on one of them, where they meet."""
+    """With several nodes: host:port on node 0, where they meet."""
+    node: int = Field(default=0, ge=0)
+    """With several nodes: which one this is. Node 0 serves the RPCs."""
     threads: int | None = Field(default=None, ge=1)
     """CPU threads of each rank. By default the ranks share half of the cores."""
     micro_batch_tokens: int = Field(default=1024, ge=1)

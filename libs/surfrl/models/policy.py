@@ -22,10 +22,17 @@ _IMAGE_TOKENS_AT_ONCE = 4096
 class Policy(nn.Module):
     """Built without memory; `weights.load_base` fills it, after any sharding."""
 
-    def __init__(self, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        processor: Processor,
+        device: torch.device,
+        dtype: torch.dtype,
+        compute_dtype: torch.dtype | None = None,  # if the weights are cast for the forward pass
+    ) -> None:
         super().__init__()
-        self.processor, self.device, self.dtype = processor, device, dtype
-        vision = "flash_attention_2" if attention.has_flash_attention(device, dtype) else "sdpa"
+        self.processor, self.device = processor, device
+        flash = attention.has_flash_attention(device, compute_dtype or dtype)
+        vision = "flash_attention_2" if flash else "sdpa"
         config = transformers.AutoConfig.from_pretrained(processor.folder)
         with init_empty_weights(include_buffers=False):
             self.model: Any = transformers.AutoModelForImageTextToText.from_config(

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
+import structlog
+
 from surfrl.config.loading import load_config
 from surfrl.config.schema import Config
 from surfrl.errors import InputError, SurfrlError
@@ -25,14 +27,19 @@ _GRACE_SECONDS = 5
 
 def run_service(name: str, opener: Opener) -> None:
     """Serves what `opener` yields until SIGTERM or SIGINT, and then lets it clean up."""
+    status = 0
     try:
         config, port = start_process(name)
         asyncio.run(_serve(opener, config, port))
     except SurfrlError as error:
         print(f"error: {logs.redact(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    finally:
-        tracing.shutdown()
+        status = 2 if isinstance(error, InputError) else 1
+    except Exception:
+        structlog.get_logger().exception("the service failed")
+        status = 1
+    tracing.shutdown()
+    sys.stderr.flush()
+    os._exit(status)  # a thread may be deep in a long computation that nobody waits for
 
 
 def start_process(name: str) -> tuple[Config, int]:

@@ -1,0 +1,1 @@
+"""The learner service: a batch in, the next weight version out."""
