@@ -14,10 +14,12 @@ class TasksConfig(Section):
     """The tasks, and how they are drawn."""
 
     train: str | tuple[str, ...] = ()
-    """A task file, a Hub dataset as `hf://OWNER/NAME/FILE`, a built-in page, or a list such as
+    """A task file, a Hub dataset as `hf://OWNER/NAME`, a built-in page, or a list such as
     `[miniwob/click-button,miniwob/click-link]`."""
     eval: str | tuple[str, ...] | None = None
     """Tasks for evaluation. Built-in training tasks are the default, on held-out seeds."""
+    skip_faulty: bool = False
+    """Whether a faulty row of a task file is left out with a warning, and not refused."""
     reward: str | None = Field(default=None, pattern=r"^.+:\w+$")
     """A function that scores every episode, as `module:function` or `file.py:function`."""
     reward_seconds: float = Field(default=60, gt=0, le=3600)

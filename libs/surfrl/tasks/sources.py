@@ -1,11 +1,19 @@
-"""Tasks from wherever the settings name them."""
+"""Tasks from wherever the settings name them: files, Hub datasets and built-in pages."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
 
 from surfrl.config.tasks import TasksConfig
-from surfrl.tasks.builtin import check_builtin
-from surfrl.tasks.task import Task
+from surfrl.errors import InputError
+from surfrl.tasks import hub
+from surfrl.tasks.builtin import builtin_pages, check_builtin
+from surfrl.tasks.reader import TaskFile, read_task_file
+from surfrl.tasks.task import BUILTIN_PREFIXES, Task
 
 
 @dataclass(frozen=True)
@@ -14,16 +22,100 @@ class Splits:
     eval: Sequence[Task]
     warnings: list[str]
     fingerprint: str
+    """Changes with the tasks' content and order, and not with how their files are saved."""
 
 
 def load_tasks(source: str | tuple[str, ...]) -> Sequence[Task]:
-    names = (source,) if isinstance(source, str) else source
-    for name in names:
-        check_builtin(name)
-    return [Task(name, "", name) for name in names]
+    return read_source(source).tasks
 
 
 def load_splits(config: TasksConfig) -> Splits:
-    train = load_tasks(config.train)
-    held_out = train if config.eval is None else load_tasks(config.eval)
-    return Splits(train, held_out, [], repr((train, held_out)))
+    train = read_source(config.train, skip_faulty=config.skip_faulty)
+    if config.eval is None:
+        held_out = TaskFile([task for task in train.tasks if task.builtin])
+        if train.tasks and not held_out.tasks:
+            held_out.warnings.append("tasks.eval is not set, so the run is not evaluated.")
+    elif config.eval == config.train and hub.PREFIX not in str(config.eval):
+        held_out = TaskFile(train.tasks)
+    else:
+        held_out = read_source(config.eval, split="test", skip_faulty=config.skip_faulty)
+    warnings = [*train.warnings, *held_out.warnings, *_overlap(train.tasks, held_out.tasks)]
+    return Splits(train.tasks, held_out.tasks, warnings, _fingerprint(train.tasks, held_out.tasks))
+
+
+def read_source(
+    source: str | tuple[str, ...],
+    *,
+    split: str = "train",
+    skip_faulty: bool = False,
+    spellings: bool = False,
+) -> TaskFile:
+    """The tasks of all its parts, in order."""
+    parts: list[TaskFile] = []
+    for name in (source,) if isinstance(source, str) else source:
+        paths = hub.download(name, split) if name.startswith(hub.PREFIX) else _local(name)
+        parts += [
+            read_task_file(path, skip_faulty=skip_faulty, spellings=spellings) for path in paths
+        ] or [TaskFile([Task(name, "", name)], [], [name])]
+    if len(parts) == 1:
+        return parts[0]
+    whole = TaskFile()
+    for part in parts:
+        whole.tasks += part.tasks
+        whole.warnings += part.warnings
+        whole.written += part.written
+    if repeats := len(whole.tasks) - len({task.task_id for task in whole.tasks}):
+        whole.warnings.append(f"{repeats:,} of the listed tasks repeat an earlier task_id.")
+    return whole
+
+
+def _local(name: str) -> list[Path]:
+    """The file of that name, or none for a built-in page."""
+    if name in builtin_pages():
+        return []
+    path = os.path.expanduser(name)  # noqa: PTH111 (Path's raises on an unknown user)
+    if name and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name too long)
+        return [Path(path)]
+    if name.startswith(BUILTIN_PREFIXES) and Path(name).suffix in ("", ".html"):
+        check_builtin(name)
+    hint = ""
+    if f"miniwob/{name}" in builtin_pages():
+        hint = f" Did you mean 'miniwob/{name}'?"
+    elif re.fullmatch(r"[\w-]+/[\w-]+", name):
+        hint = f" For a Hub dataset, write hf://{name}."
+    raise InputError(f"There is no task file '{name[:200]}'.{hint}")
+
+
+def _overlap(train: Sequence[Task], held_out: Sequence[Task]) -> list[str]:
+    """Built-in pages are held out by their seeds, so they never overlap."""
+    asked: dict[str, list[Task]] = {}
+    for task in held_out:
+        if not task.builtin:
+            asked.setdefault(" ".join(task.task_name.casefold().split()), []).append(task)
+    if not asked:
+        return []
+    trained = {
+        (words, task.site)
+        for task in train
+        if (words := " ".join(task.task_name.casefold().split())) in asked
+    }
+    shared = [t for words, tasks in asked.items() for t in tasks if (words, t.site) in trained]
+    if not shared:
+        return []
+    return [
+        f"Training and evaluation overlap: {len(shared):,} of {len(held_out):,} evaluation tasks "
+        f"are also trained on, such as {shared[0].task_id[:60]!r}. They inflate the success rate."
+    ]
+
+
+def _fingerprint(*splits: Sequence[Task]) -> str:
+    digest = blake3()
+    for tasks in splits:
+        digest.update(b"%d\n" % len(tasks))
+        for task in tasks:
+            checks = task.expect
+            expected = checks and (checks.url, checks.text, checks.selector, checks.answer)
+            fields = (task.task_id, task.task_name, task.website, task.level, task.definite_answer)
+            line = "\0".join((*fields, *(expected or ()))).encode()
+            digest.update(b"%b\0%b\0%b\n" % (line, task.packed_rubric, task.packed_extra))
+    return digest.hexdigest(16)

@@ -1,0 +1,202 @@
+"""From a row to a task. Each fault is an InputError that starts with the field's name."""
+
+import ast
+import functools
+import ipaddress
+import math
+import re
+import warnings
+from typing import Any
+from urllib.parse import urlsplit
+
+from blake3 import blake3
+from pydantic_core import from_json, to_json
+
+from surfrl.errors import InputError
+from surfrl.tasks.builtin import check_builtin
+from surfrl.tasks.columns import Columns
+from surfrl.tasks.task import BUILTIN_PREFIXES, LEVELS, Expectation, Task
+
+MAX_TEXT_CHARS = 20_000
+MAX_FACTS = 200
+_EXPECTATIONS = ("expect_url", "expect_text", "expect_selector", "expect_answer")
+_NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
+_RUBRIC_SHAPES = "write text, a list of texts, or a list of {description, facts}."
+
+
+def make_task(row: dict[Any, Any], columns: Columns) -> Task:
+    task_id, name, website, difficulty, rubric, answer, *expected = map(row.get, columns.keys)
+    website = start_url(text_of(website, "website"))
+    name = text_of(name, "task_name")
+    if not name and not website.startswith(BUILTIN_PREFIXES):
+        raise InputError("task_name: missing. Give the instruction as task_name or instruction.")
+    if type(task_id) is float and task_id.is_integer():
+        task_id = int(task_id)  # a column of ids with a gap, after pandas
+    criteria, facts = _criteria(rubric) if rubric else ([], 0)
+    expect = None
+    if columns.expects and any(checks := list(map(text_of, expected, _EXPECTATIONS))):
+        expect = Expectation(*checks)
+    field = "evaluator_reference"
+    try:
+        packed_rubric = to_json(criteria) if criteria else b""
+        field = "another field"
+        extra = {key: row[key] for key in columns.extra}
+        packed_extra = to_json(extra, bytes_mode="base64", fallback=str) if extra else b""
+    except ValueError as error:
+        cause = _NOT_UTF8 if "surrogate" in str(error) else "nested too deeply."
+        raise InputError(f"{field}: {cause}") from None
+    return Task(
+        text_of(task_id, "task_id") or _made_up_id(name, website),
+        name,
+        website,
+        _level(difficulty, facts),
+        _answer(answer) if answer is not None else "",
+        expect,
+        packed_rubric,
+        packed_extra,
+    )
+
+
+def text_of(value: object, field: str) -> str:
+    if type(value) is str:
+        if len(value) > MAX_TEXT_CHARS:
+            raise InputError(f"{field}: longer than {MAX_TEXT_CHARS:,} characters.")
+        if not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise InputError(f"{field}: {_NOT_UTF8}")
+        return value.strip()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if is_number and field not in ("task_name", "website"):
+        return str(value)
+    raise InputError(f"{field}: must be text, not {_shown(value)}.")
+
+
+@functools.lru_cache(maxsize=2**17)  # it also makes the tasks of a site share one string
+def start_url(written: str) -> str:
+    """The website with a scheme: http for localhost and IP addresses, otherwise https."""
+    if not written:
+        raise InputError("website: missing. Give the page to start on as website or url.")
+    if written.startswith(BUILTIN_PREFIXES):
+        try:
+            check_builtin(written)
+        except InputError as error:
+            raise InputError(f"website: {error}") from None
+        return written
+    scheme, slashes, rest = written.partition("://")
+    if not slashes or not scheme.isalpha():
+        scheme, rest = "", written.removeprefix("//")
+    if "@" in re.split(r"[/?#]", rest, maxsplit=1)[0]:
+        raise InputError("website: holds a user name or password, which the run folder would keep.")
+    try:
+        parts = urlsplit(f"//{rest}")
+        host, port = parts.hostname or "", parts.port
+    except ValueError:
+        host, port = "", None
+    local = host == "localhost" or _is_address(host)
+    if (
+        scheme.lower() not in ("", "http", "https")
+        or not (local or re.fullmatch(r"[\w-]+(\.[\w-]+)*\.?", host))
+        or not (scheme or local or port or "." in host)
+        or not rest.isprintable()
+    ):
+        raise InputError(
+            f"website: {_shown(written)} is not an http(s) address such as https://example.com, "
+            "or a built-in page."
+        )
+    return f"{scheme.lower() or ('http' if local else 'https')}://{rest}"
+
+
+def _is_address(host: str) -> bool:
+    if not host[-1:].isdigit() and ":" not in host:
+        return False
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _made_up_id(name: str, website: str) -> str:
+    """It follows the content, so it survives reordering."""
+    return blake3(f"{name}\0{website}".encode()).hexdigest(8) if name else website
+
+
+def _answer(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        value = "; ".join(text_of(each, "definite_answer") for each in value)
+    return text_of(value, "definite_answer")
+
+
+def _level(difficulty: object, facts: int) -> str:
+    """A difficulty is a number of facts, so a rubric supplies a missing one."""
+    if type(difficulty) is not int or difficulty < 0:
+        text = text_of(difficulty, "difficulty").lower()
+        if text in LEVELS:
+            return LEVELS[LEVELS.index(text)]
+        if text and not (number := re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text)):
+            raise InputError(
+                f"difficulty: {_shown(difficulty)} is not easy, medium, hard or a number of facts."
+            )
+        difficulty = int(number[1]) if text and number else 0
+    count = difficulty or facts
+    return "hard" if count > 6 else "medium" if count > 3 else "easy" if count else ""
+
+
+def _criteria(rubric: object) -> tuple[list[tuple[str, list[str]]], int]:
+    """Each criterion's description and facts, and the number of facts."""
+    if type(rubric) is str:
+        rubric = _unpacked(rubric.strip())
+    if isinstance(rubric, float) and math.isnan(rubric):
+        return [], 0
+    criteria, count = [], 0
+    for part in rubric if type(rubric) is list else [rubric]:
+        if type(part) is dict:
+            if "description" not in part or "facts" not in part:
+                part = {str(key).strip().lower(): value for key, value in part.items()}
+            description, facts = part.get("description") or "", part.get("facts") or ()
+        else:
+            description, facts = "", [part]
+        try:
+            description = description.strip()
+            facts = [facts] if type(facts) is str else facts
+            if type(facts) is dict:
+                raise TypeError
+            facts = list(filter(None, map(str.strip, facts)))
+        except (TypeError, AttributeError):
+            raise InputError(f"evaluator_reference: {_shown(part)}: {_RUBRIC_SHAPES}") from None
+        if facts:
+            criteria.append((description, facts))
+        elif description:
+            criteria.append(("", [description]))
+        elif type(part) is dict:
+            raise InputError(f"evaluator_reference: a part has no text: {_RUBRIC_SHAPES}")
+        count += len(facts) or bool(description)
+    if count > MAX_FACTS:
+        raise InputError(f"evaluator_reference: more than {MAX_FACTS} facts.")
+    return criteria, count
+
+
+def _unpacked(text: str) -> object:
+    """A table's cell holds a list as JSON, or as the Python literal that pandas writes."""
+    if not re.match(r"""\[\s*[\]{"']|\{\s*["']""", text):
+        return text
+    try:
+        return from_json(text)
+    except (ValueError, TypeError) as error:
+        fault = str(error)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # NumPy prints lists without commas, which Python would join into one string.
+            if len(text) <= MAX_TEXT_CHARS and not re.search(r"""['"]\s+['"]""", text):
+                return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        pass
+    raise InputError(f"evaluator_reference: starts like JSON, but is not: {fault}.")
+
+
+def _shown(value: object) -> str:
+    text = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else ""
+    return text or (repr(value) if len(repr(value)) <= 60 else f"{repr(value)[:60]}…")
