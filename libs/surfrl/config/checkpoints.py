@@ -1,6 +1,8 @@
 """The store, and what it keeps."""
 
-from pydantic import Field
+import re
+
+from pydantic import Field, field_validator
 
 from surfrl.config.section import Section
 
@@ -19,3 +21,19 @@ class CheckpointsConfig(Section):
     keep_screenshots: int | None = Field(default=None, ge=0)
     """Keep screenshots only of evaluations, of kept versions and of this many last learner steps.
     By default all are kept."""
+
+    @field_validator("url")
+    @classmethod
+    def _known_scheme(cls, url: str | None) -> str | None:
+        match = re.match(r"([A-Za-z][A-Za-z0-9+]*)://(.*)", url or "")
+        if match is None:
+            return url
+        scheme, place = match[1].lower(), match[2]
+        if scheme == "file" and place.startswith("/"):
+            return place
+        if scheme != "s3" or not re.fullmatch(r"[\w.-]+(/[^?#]*)?", place):
+            raise ValueError(
+                "write a folder or s3://bucket/prefix; an S3 service's address goes in "
+                "AWS_ENDPOINT_URL, and its keys in the other AWS_ variables"
+            )
+        return f"s3://{place}"

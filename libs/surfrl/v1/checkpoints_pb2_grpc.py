@@ -67,6 +67,31 @@ class CheckpointsServiceStub:
                 request_serializer=surfrl_dot_v1_dot_checkpoints__pb2.PruneRunRequest.SerializeToString,
                 response_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.PruneRunResponse.FromString,
                 _registered_method=True)
+        self.PutChunk = channel.unary_unary(
+                '/surfrl.v1.CheckpointsService/PutChunk',
+                request_serializer=surfrl_dot_v1_dot_checkpoints__pb2.PutChunkRequest.SerializeToString,
+                response_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.PutChunkResponse.FromString,
+                _registered_method=True)
+        self.GetChunk = channel.unary_unary(
+                '/surfrl.v1.CheckpointsService/GetChunk',
+                request_serializer=surfrl_dot_v1_dot_checkpoints__pb2.GetChunkRequest.SerializeToString,
+                response_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.GetChunkResponse.FromString,
+                _registered_method=True)
+        self.DropUpload = channel.unary_unary(
+                '/surfrl.v1.CheckpointsService/DropUpload',
+                request_serializer=surfrl_dot_v1_dot_checkpoints__pb2.DropUploadRequest.SerializeToString,
+                response_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.DropUploadResponse.FromString,
+                _registered_method=True)
+        self.HoldVersion = channel.unary_unary(
+                '/surfrl.v1.CheckpointsService/HoldVersion',
+                request_serializer=surfrl_dot_v1_dot_checkpoints__pb2.HoldVersionRequest.SerializeToString,
+                response_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.HoldVersionResponse.FromString,
+                _registered_method=True)
+        self.ReleaseVersion = channel.unary_unary(
+                '/surfrl.v1.CheckpointsService/ReleaseVersion',
+                request_serializer=surfrl_dot_v1_dot_checkpoints__pb2.ReleaseVersionRequest.SerializeToString,
+                response_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.ReleaseVersionResponse.FromString,
+                _registered_method=True)
 
 
 class CheckpointsServiceServicer:
@@ -76,7 +101,7 @@ class CheckpointsServiceServicer:
     """
 
     def PutBlob(self, request, context):
-        """Stores one blob: a screenshot, or a chunk of a file. DATA_LOSS if it does not match its digest.
+        """Stores one blob, such as a screenshot, or heals it. DATA_LOSS if it does not match its digest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,6 +142,41 @@ class CheckpointsServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutChunk(self, request, context):
+        """Stores one chunk of a file, durably. DATA_LOSS if it does not match its digest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetChunk(self, request, context):
+        """Reads one chunk of a file. DATA_LOSS if it is absent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropUpload(self, request, context):
+        """Removes the chunks of an upload that failed, unless a version uses them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def HoldVersion(self, request, context):
+        """Keeps a version from being pruned for five minutes. NOT_FOUND if it is absent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseVersion(self, request, context):
+        """Ends a hold early.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CheckpointsServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -149,6 +209,31 @@ def add_CheckpointsServiceServicer_to_server(servicer, server):
                     servicer.PruneRun,
                     request_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.PruneRunRequest.FromString,
                     response_serializer=surfrl_dot_v1_dot_checkpoints__pb2.PruneRunResponse.SerializeToString,
+            ),
+            'PutChunk': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutChunk,
+                    request_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.PutChunkRequest.FromString,
+                    response_serializer=surfrl_dot_v1_dot_checkpoints__pb2.PutChunkResponse.SerializeToString,
+            ),
+            'GetChunk': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetChunk,
+                    request_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.GetChunkRequest.FromString,
+                    response_serializer=surfrl_dot_v1_dot_checkpoints__pb2.GetChunkResponse.SerializeToString,
+            ),
+            'DropUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropUpload,
+                    request_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.DropUploadRequest.FromString,
+                    response_serializer=surfrl_dot_v1_dot_checkpoints__pb2.DropUploadResponse.SerializeToString,
+            ),
+            'HoldVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.HoldVersion,
+                    request_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.HoldVersionRequest.FromString,
+                    response_serializer=surfrl_dot_v1_dot_checkpoints__pb2.HoldVersionResponse.SerializeToString,
+            ),
+            'ReleaseVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseVersion,
+                    request_deserializer=surfrl_dot_v1_dot_checkpoints__pb2.ReleaseVersionRequest.FromString,
+                    response_serializer=surfrl_dot_v1_dot_checkpoints__pb2.ReleaseVersionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -316,6 +401,141 @@ class CheckpointsService:
             '/surfrl.v1.CheckpointsService/PruneRun',
             surfrl_dot_v1_dot_checkpoints__pb2.PruneRunRequest.SerializeToString,
             surfrl_dot_v1_dot_checkpoints__pb2.PruneRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutChunk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/surfrl.v1.CheckpointsService/PutChunk',
+            surfrl_dot_v1_dot_checkpoints__pb2.PutChunkRequest.SerializeToString,
+            surfrl_dot_v1_dot_checkpoints__pb2.PutChunkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetChunk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/surfrl.v1.CheckpointsService/GetChunk',
+            surfrl_dot_v1_dot_checkpoints__pb2.GetChunkRequest.SerializeToString,
+            surfrl_dot_v1_dot_checkpoints__pb2.GetChunkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/surfrl.v1.CheckpointsService/DropUpload',
+            surfrl_dot_v1_dot_checkpoints__pb2.DropUploadRequest.SerializeToString,
+            surfrl_dot_v1_dot_checkpoints__pb2.DropUploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/surfrl.v1.CheckpointsService/HoldVersion',
+            surfrl_dot_v1_dot_checkpoints__pb2.HoldVersionRequest.SerializeToString,
+            surfrl_dot_v1_dot_checkpoints__pb2.HoldVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/surfrl.v1.CheckpointsService/ReleaseVersion',
+            surfrl_dot_v1_dot_checkpoints__pb2.ReleaseVersionRequest.SerializeToString,
+            surfrl_dot_v1_dot_checkpoints__pb2.ReleaseVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,7 +37,7 @@ class CheckpointsServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> CheckpointsServiceAsyncStub: ...
     PutBlob: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.PutBlobRequest, _checkpoints_pb2.PutBlobResponse]
-    """Stores one blob: a screenshot, or a chunk of a file. DATA_LOSS if it does not match its digest."""
+    """Stores one blob, such as a screenshot, or heals it. DATA_LOSS if it does not match its digest."""
     GetBlob: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.GetBlobRequest, _checkpoints_pb2.GetBlobResponse]
     """Reads one blob, checked against its digest. NOT_FOUND if it is absent."""
     CommitVersion: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.CommitVersionRequest, _checkpoints_pb2.CommitVersionResponse]
@@ -48,6 +48,16 @@ class CheckpointsServiceStub:
     """Lists the numbers of the committed versions."""
     PruneRun: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.PruneRunRequest, _checkpoints_pb2.PruneRunResponse]
     """Removes old versions and screenshots, but nothing that a kept version needs."""
+    PutChunk: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.PutChunkRequest, _checkpoints_pb2.PutChunkResponse]
+    """Stores one chunk of a file, durably. DATA_LOSS if it does not match its digest."""
+    GetChunk: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.GetChunkRequest, _checkpoints_pb2.GetChunkResponse]
+    """Reads one chunk of a file. DATA_LOSS if it is absent."""
+    DropUpload: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.DropUploadRequest, _checkpoints_pb2.DropUploadResponse]
+    """Removes the chunks of an upload that failed, unless a version uses them."""
+    HoldVersion: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.HoldVersionRequest, _checkpoints_pb2.HoldVersionResponse]
+    """Keeps a version from being pruned for five minutes. NOT_FOUND if it is absent."""
+    ReleaseVersion: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.ReleaseVersionRequest, _checkpoints_pb2.ReleaseVersionResponse]
+    """Ends a hold early."""
 
 @_typing.type_check_only
 class CheckpointsServiceAsyncStub(CheckpointsServiceStub):
@@ -58,7 +68,7 @@ class CheckpointsServiceAsyncStub(CheckpointsServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     PutBlob: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.PutBlobRequest, _checkpoints_pb2.PutBlobResponse]  # type: ignore[assignment]
-    """Stores one blob: a screenshot, or a chunk of a file. DATA_LOSS if it does not match its digest."""
+    """Stores one blob, such as a screenshot, or heals it. DATA_LOSS if it does not match its digest."""
     GetBlob: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.GetBlobRequest, _checkpoints_pb2.GetBlobResponse]  # type: ignore[assignment]
     """Reads one blob, checked against its digest. NOT_FOUND if it is absent."""
     CommitVersion: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.CommitVersionRequest, _checkpoints_pb2.CommitVersionResponse]  # type: ignore[assignment]
@@ -69,6 +79,16 @@ class CheckpointsServiceAsyncStub(CheckpointsServiceStub):
     """Lists the numbers of the committed versions."""
     PruneRun: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.PruneRunRequest, _checkpoints_pb2.PruneRunResponse]  # type: ignore[assignment]
     """Removes old versions and screenshots, but nothing that a kept version needs."""
+    PutChunk: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.PutChunkRequest, _checkpoints_pb2.PutChunkResponse]  # type: ignore[assignment]
+    """Stores one chunk of a file, durably. DATA_LOSS if it does not match its digest."""
+    GetChunk: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.GetChunkRequest, _checkpoints_pb2.GetChunkResponse]  # type: ignore[assignment]
+    """Reads one chunk of a file. DATA_LOSS if it is absent."""
+    DropUpload: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.DropUploadRequest, _checkpoints_pb2.DropUploadResponse]  # type: ignore[assignment]
+    """Removes the chunks of an upload that failed, unless a version uses them."""
+    HoldVersion: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.HoldVersionRequest, _checkpoints_pb2.HoldVersionResponse]  # type: ignore[assignment]
+    """Keeps a version from being pruned for five minutes. NOT_FOUND if it is absent."""
+    ReleaseVersion: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.ReleaseVersionRequest, _checkpoints_pb2.ReleaseVersionResponse]  # type: ignore[assignment]
+    """Ends a hold early."""
 
 class CheckpointsServiceServicer(metaclass=_abc_1.ABCMeta):
     """Immutable blobs addressed by content, and versions made of them. Each run has its own space.
@@ -82,7 +102,7 @@ class CheckpointsServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _checkpoints_pb2.PutBlobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_checkpoints_pb2.PutBlobResponse, _abc.Awaitable[_checkpoints_pb2.PutBlobResponse]]:
-        """Stores one blob: a screenshot, or a chunk of a file. DATA_LOSS if it does not match its digest."""
+        """Stores one blob, such as a screenshot, or heals it. DATA_LOSS if it does not match its digest."""
 
     @_abc_1.abstractmethod
     def GetBlob(
@@ -123,5 +143,45 @@ class CheckpointsServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_checkpoints_pb2.PruneRunResponse, _abc.Awaitable[_checkpoints_pb2.PruneRunResponse]]:
         """Removes old versions and screenshots, but nothing that a kept version needs."""
+
+    @_abc_1.abstractmethod
+    def PutChunk(
+        self,
+        request: _checkpoints_pb2.PutChunkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.PutChunkResponse, _abc.Awaitable[_checkpoints_pb2.PutChunkResponse]]:
+        """Stores one chunk of a file, durably. DATA_LOSS if it does not match its digest."""
+
+    @_abc_1.abstractmethod
+    def GetChunk(
+        self,
+        request: _checkpoints_pb2.GetChunkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.GetChunkResponse, _abc.Awaitable[_checkpoints_pb2.GetChunkResponse]]:
+        """Reads one chunk of a file. DATA_LOSS if it is absent."""
+
+    @_abc_1.abstractmethod
+    def DropUpload(
+        self,
+        request: _checkpoints_pb2.DropUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.DropUploadResponse, _abc.Awaitable[_checkpoints_pb2.DropUploadResponse]]:
+        """Removes the chunks of an upload that failed, unless a version uses them."""
+
+    @_abc_1.abstractmethod
+    def HoldVersion(
+        self,
+        request: _checkpoints_pb2.HoldVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.HoldVersionResponse, _abc.Awaitable[_checkpoints_pb2.HoldVersionResponse]]:
+        """Keeps a version from being pruned for five minutes. NOT_FOUND if it is absent."""
+
+    @_abc_1.abstractmethod
+    def ReleaseVersion(
+        self,
+        request: _checkpoints_pb2.ReleaseVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.ReleaseVersionResponse, _abc.Awaitable[_checkpoints_pb2.ReleaseVersionResponse]]:
+        """Ends a hold early."""
 
 def add_CheckpointsServiceServicer_to_server(servicer: CheckpointsServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -2,24 +2,43 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from surfrl.checkpoints.disk import Disk
+from surfrl.checkpoints.objects import Objects
 from surfrl.checkpoints.server import Checkpoints
 from surfrl.config.schema import Config
 from surfrl.rpc.process import run_service
 from surfrl.rpc.server import Service
+from surfrl.store.layout import MAX_BLOB_BYTES
 from surfrl.v1.checkpoints_pb2_grpc import add_CheckpointsServiceServicer_to_server
+
+_THREADS = 64  # they wait on a disk or a bucket; they are started only as needed
+
+
+def open_objects(url: str) -> Objects:
+    if not url.startswith("s3://"):
+        return Disk(Path(url).expanduser())
+    from surfrl.checkpoints.bucket import Bucket  # obstore is large, and most runs never need it
+
+    return Bucket(url)
+
+
+def as_service(servicer: Checkpoints) -> Service:
+    return Service(
+        "surfrl.v1.CheckpointsService",
+        servicer,
+        add_CheckpointsServiceServicer_to_server,
+        max_request_bytes=MAX_BLOB_BYTES + 2**10,
+    )
 
 
 @contextlib.asynccontextmanager
 async def open_service(config: Config) -> AsyncIterator[Service]:
-    root = Path(config.checkpoints.url or Path(config.run.dir) / "store")
-    yield Service(
-        "surfrl.v1.CheckpointsService",
-        Checkpoints(root),
-        add_CheckpointsServiceServicer_to_server,
-        max_request_bytes=33 * 2**20,
-    )
+    objects = open_objects(config.checkpoints.url or str(config.run.dir / "store"))
+    with ThreadPoolExecutor(_THREADS) as threads:
+        yield as_service(Checkpoints(objects, threads))
 
 
 if __name__ == "__main__":

@@ -1,71 +1,114 @@
-"""The RPCs of the store."""
+"""The RPCs of the store. The work blocks, so each call runs on a thread."""
 
-import re
-from pathlib import Path
-from typing import Any
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, TypeVar, TypeVarTuple
 
-from surfrl.errors import ConflictError, DamagedError, InputError, NotFoundError
-from surfrl.store.digests import digest_of
+from surfrl.checkpoints.catalog import Catalog, Version
+from surfrl.checkpoints.contents import Blobs, Chunks
+from surfrl.checkpoints.objects import Objects
+from surfrl.checkpoints.pruning import Pruner
+from surfrl.checkpoints.versions import Versions
+from surfrl.errors import BusyError, InputError
+from surfrl.store import layout
 from surfrl.v1 import checkpoints_pb2 as pb
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+MAX_QUEUED_BYTES = 512 * 2**20
+_CALL_BYTES = 16 * 2**10  # what a waiting call costs besides its data
+_REMOVALS_AT_ONCE = 8
 
 
 class Checkpoints:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(
+        self, objects: Objects, threads: Executor, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._threads, self._clock = threads, clock
+        self._blobs, self._chunks, self._catalog = Blobs(objects), Chunks(objects), Catalog(objects)
+        self._versions = Versions(self._catalog, self._chunks)
+        self._pruner = Pruner(objects, self._catalog, self._chunks)
+        self._queued = 0
 
     async def PutBlob(self, request: pb.PutBlobRequest, _: Any) -> pb.PutBlobResponse:
-        if digest_of(request.data) != request.digest:
-            raise DamagedError("The blob does not match its digest.")
-        _write(self._path(request.run, "blobs", request.digest), request.data)
+        data = request.data
+        await self._put(len(data), self._blobs.put, request.run, request.digest, data)
         return pb.PutBlobResponse()
 
     async def GetBlob(self, request: pb.GetBlobRequest, _: Any) -> pb.GetBlobResponse:
-        return pb.GetBlobResponse(data=_read(self._path(request.run, "blobs", request.digest)))
+        data = await self._run(self._blobs.get, request.run, request.digest)
+        return pb.GetBlobResponse(data=data)
+
+    async def PutChunk(self, request: pb.PutChunkRequest, _: Any) -> pb.PutChunkResponse:
+        data = request.data
+        await self._put(len(data), self._chunks.put, request.id, data)
+        return pb.PutChunkResponse()
+
+    async def GetChunk(self, request: pb.GetChunkRequest, _: Any) -> pb.GetChunkResponse:
+        data = await self._run(self._chunks.get, request.id, request.unchecked)
+        return pb.GetChunkResponse(data=data)
+
+    async def DropUpload(self, request: pb.DropUploadRequest, _: Any) -> pb.DropUploadResponse:
+        await self._run(self._pruner.drop, request.run, request.upload)
+        return pb.DropUploadResponse()
 
     async def CommitVersion(
         self, request: pb.CommitVersionRequest, _: Any
     ) -> pb.CommitVersionResponse:
-        manifest = request.manifest
-        path = self._version(manifest.id)
-        if not path.exists():
-            _write(path, manifest.SerializeToString())
-        first = pb.Manifest.FromString(_read(path))
-        if {f.name: f.digest for f in first.files} != {f.name: f.digest for f in manifest.files}:
-            raise ConflictError(f"Version {manifest.id.number} already holds other content.")
+        await self._run(self._versions.commit, request.manifest)
         return pb.CommitVersionResponse()
 
     async def GetVersion(self, request: pb.GetVersionRequest, _: Any) -> pb.GetVersionResponse:
-        manifest = pb.Manifest.FromString(_read(self._version(request.id)))
+        manifest = await self._run(self._catalog.read, Version.of(request.id))
         return pb.GetVersionResponse(manifest=manifest)
+
+    async def HoldVersion(self, request: pb.HoldVersionRequest, _: Any) -> pb.HoldVersionResponse:
+        holder = layout.check_ticket(request.holder)
+        manifest, good_base = await self._run(self._versions.hold, Version.of(request.id), holder)
+        return pb.HoldVersionResponse(manifest=manifest, good_base=good_base)
+
+    async def ReleaseVersion(
+        self, request: pb.ReleaseVersionRequest, _: Any
+    ) -> pb.ReleaseVersionResponse:
+        await self._run(self._catalog.release, [(Version.of(request.id), request.holder)])
+        return pb.ReleaseVersionResponse()
 
     async def ListVersions(
         self, request: pb.ListVersionsRequest, _: Any
     ) -> pb.ListVersionsResponse:
-        found = self._path(request.run, str(request.kind)).glob("*")
-        return pb.ListVersionsResponse(numbers=sorted(int(p.name) for p in found if not p.suffix))
+        versions = await self._run(self._catalog.versions, request.run, request.kind)
+        return pb.ListVersionsResponse(numbers=[version.number for version in versions])
 
     async def PruneRun(self, request: pb.PruneRunRequest, _: Any) -> pb.PruneRunResponse:
-        for version in request.versions:
-            self._version(version).unlink(missing_ok=True)
-        return pb.PruneRunResponse()
+        run, now = layout.check_run(request.run), self._clock()
+        if not 0 <= request.grace_seconds < math.inf:
+            raise InputError("grace_seconds must be a number from 0.")
+        blobs = [layout.check_digest(digest) for digest in request.blobs]
+        freed = await self._run(
+            self._pruner.prune, run, set(map(Version.of, request.versions)), now
+        )
 
-    def _version(self, version: pb.VersionId) -> Path:
-        return self._path(version.run, str(version.kind), str(version.number))
+        def remove(digests: list[str]) -> int:
+            return sum(self._blobs.remove(run, d, now - request.grace_seconds) for d in digests)
 
-    def _path(self, *names: str) -> Path:
-        if not all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in names):
-            raise InputError("A name must match [A-Za-z0-9_-]{1,64}.")
-        return self._root.joinpath(*names)
+        shares = (blobs[start::_REMOVALS_AT_ONCE] for start in range(_REMOVALS_AT_ONCE))
+        freed += sum(await asyncio.gather(*(self._run(remove, each) for each in shares if each)))
+        return pb.PruneRunResponse(freed_bytes=freed)
 
+    async def _run(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        raise NotFoundError(f"The store has no {path.name}.") from None
-
-
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_suffix(".partial").write_bytes(data)
-    path.with_suffix(".partial").replace(path)
+    async def _put(
+        self, size: int, work: Callable[[*Arguments], None], *arguments: *Arguments
+    ) -> None:
+        if self._queued >= MAX_QUEUED_BYTES:
+            raise BusyError(f"The store has {MAX_QUEUED_BYTES} bytes waiting to be written.")
+        self._queued += size + _CALL_BYTES
+        try:
+            await self._run(work, *arguments)
+        finally:
+            self._queued -= size + _CALL_BYTES
