@@ -1,0 +1,1 @@
+"""The browsers service: leases on isolated Chromium pages."""

@@ -1,0 +1,31 @@
+"""`python -m surfrl.browsers --port N [key=value …]`."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from surfrl.browsers.leases import leasing
+from surfrl.browsers.server import BrowsersServicer
+from surfrl.config.schema import Config
+from surfrl.rpc.process import run_service
+from surfrl.rpc.server import Service
+from surfrl.store.client import Store
+from surfrl.v1.browsers_pb2_grpc import add_BrowsersServiceServicer_to_server
+
+
+@contextlib.asynccontextmanager
+async def open_service(config: Config) -> AsyncIterator[Service]:
+    async with contextlib.AsyncExitStack() as stack:
+        store = None
+        if config.services.checkpoints:
+            store = Store(config.services.checkpoints, config.rpc)
+            stack.push_async_callback(store.close)
+        leases = await stack.enter_async_context(leasing(config.browsers))
+        yield Service(
+            "surfrl.v1.BrowsersService",
+            BrowsersServicer(leases, store, config.browsers.pages),
+            add_BrowsersServiceServicer_to_server,
+        )
+
+
+if __name__ == "__main__":
+    run_service("browsers", open_service)

@@ -1,0 +1,190 @@
+"""Built-in pages: MiniWoB++ and our own, on warm tabs that are reset without a reload."""
+
+import asyncio
+import contextlib
+import difflib
+import functools
+import importlib.util
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from playwright.async_api import Browser, BrowserContext, Page, Request, Route
+from playwright.async_api import Error as PlaywrightError
+
+from surfrl.browsers import actions
+from surfrl.browsers.session import TARGETS, Mistake, View
+from surfrl.browsers.tab import Tab, script
+from surfrl.errors import InputError
+from surfrl.v1 import browsers_pb2 as pb
+
+SIZE = (160, 210)
+_ORIGIN = "http://pages.invalid"  # answered from disk; no request leaves Chromium
+_OWN_PAGES = Path(__file__).parent / "pages"
+_MAX_WAIT_SECONDS = 60
+_REMEMBERED_SCREENSHOTS = 256
+
+
+@functools.cache
+def _folders() -> list[Path]:
+    spec = importlib.util.find_spec("miniwob")  # importing it would load Gymnasium and Selenium
+    wheel = [Path(spec.origin).parent / "html"] if spec and spec.origin else []
+    return [_OWN_PAGES, *wheel]
+
+
+@functools.cache
+def page_names() -> frozenset[str]:
+    return frozenset(
+        f"{suite}/{path.stem}"
+        for folder in _folders()
+        for suite in ("miniwob", "pixels")
+        for path in (folder / suite).glob("*.html")
+    )
+
+
+def check_page(website: str) -> None:
+    if website not in page_names():
+        close = difflib.get_close_matches(website[:100], page_names(), 1)
+        hint = f"Did you mean {close[0]}?" if close else "Name one such as miniwob/click-button."
+        raise InputError(f"{website[:100]!r} is no http(s) URL and no built-in page. {hint}")
+
+
+async def _serve(route: Route) -> None:
+    url = route.request.url
+    name = unquote(urlsplit(url).path).lstrip("/")
+    inside = url.startswith(f"{_ORIGIN}/") and ".." not in name
+    path = next((f / name for f in _folders() if inside and (f / name).is_file()), None)
+    with contextlib.suppress(PlaywrightError):
+        await (route.fulfill(path=path) if path else route.abort())
+
+
+class _Host:
+    """A tab with pages/host.html, and the requests that it is waiting for."""
+
+    def __init__(self, tab: Tab) -> None:
+        self.tab = tab
+        self.tasks: set[str] = set()
+        self.loading: set[Request] = set()
+        self.loaded = asyncio.Event()
+        self.crashed = False
+        tab.page.on("request", self._begin)
+        tab.page.on("requestfinished", self._end)
+        tab.page.on("requestfailed", self._end)
+        tab.page.on("crash", self._crash)
+
+    def _begin(self, request: Request) -> None:
+        self.loading.add(request)
+        self.loaded.clear()
+
+    def _end(self, request: Request) -> None:
+        self.loading.discard(request)
+        if not self.loading:
+            self.loaded.set()
+
+    def _crash(self, _: Page) -> None:
+        self.crashed = True
+
+
+class BuiltinPages:
+    """The warm tabs of one Chromium."""
+
+    def __init__(self, browser: Browser, remember: int = _REMEMBERED_SCREENSHOTS) -> None:
+        self._browser, self._remember = browser, remember
+        self._context: BrowserContext | None = None
+        self._creating = asyncio.Lock()
+        self.idle: list[_Host] = []
+        self._screenshots: OrderedDict[object, bytes] = OrderedDict()
+        self._capturing: dict[object, asyncio.Event] = {}
+
+    async def session(self, website: str) -> "BuiltinSession":
+        # One at a time: an episode that ends meanwhile frees a tab, which saves making one.
+        async with self._creating:
+            self.idle = [host for host in self.idle if not host.crashed]
+            if not self.idle:
+                return BuiltinSession(self, await self._create())
+            host = max(reversed(self.idle), key=lambda host: website in host.tasks)
+            self.idle.remove(host)
+            return BuiltinSession(self, host)
+
+    async def _create(self) -> _Host:
+        if self._context is None:
+            context = await self._browser.new_context(
+                viewport={"width": SIZE[0], "height": SIZE[1]}, locale="en-US", timezone_id="UTC"
+            )
+            context.set_default_timeout(0)
+            await context.add_init_script(script("clock"))
+            await context.route("**/*", _serve)
+            self._context = context
+        page = await self._context.new_page()
+        await page.goto(f"{_ORIGIN}/host.html")
+        return _Host(await Tab.attach(page, SIZE))
+
+    async def screenshot(self, state: object, tab: Tab) -> bytes:
+        """Episodes that are in the same state, as those of a group start, share one capture."""
+        while other := self._capturing.get(state):
+            await other.wait()
+        if state in self._screenshots:
+            return self._screenshots[state]
+        self._capturing[state] = asyncio.Event()
+        try:
+            png = self._screenshots[state] = await tab.screenshot()
+        finally:
+            self._capturing.pop(state).set()
+        if len(self._screenshots) > self._remember:
+            self._screenshots.popitem(last=False)
+        return png
+
+
+class BuiltinSession:
+    def __init__(self, pages: BuiltinPages, host: _Host) -> None:
+        self._pages, self._host, self.tab = pages, host, host.tab
+        self._history: tuple[object, ...] = ()  # the task, seed and actions decide the page
+        self._view = View("", "", SIZE)
+
+    async def start(self, website: str, seed: int) -> View:
+        self._history = (website, seed)
+        self._host.tasks.add(website)
+        if self.tab.pointer is not None:
+            await self.tab.move(-1, -1)
+            self.tab.pointer = None
+        return await self._observe(website, await self.tab.call("start", website, str(seed)))
+
+    async def step(self, action: pb.Action) -> View:
+        if self._view.reward is not None:
+            return self._view
+        self._history += (action.SerializeToString(),)
+        notice, milliseconds = "", []
+        try:
+            if action.kind in (pb.ACTION_KIND_NAVIGATE, pb.ACTION_KIND_GO_BACK):
+                raise Mistake("This task has only one page.")
+            if action.kind == pb.ACTION_KIND_WAIT:
+                milliseconds = [1000 * min(action.seconds, _MAX_WAIT_SECONDS)]
+            else:
+                await actions.perform(self.tab, action, self._view.targets)
+        except Mistake as mistake:
+            notice = str(mistake)
+        seen = await self.tab.call("look", *milliseconds)
+        return await self._observe(self._view.url, seen, notice)
+
+    async def _observe(self, url: str, seen: dict[str, Any], notice: str = "") -> View:
+        instruction = seen.get("instruction", "")
+        while self._host.loading and seen["reward"] is None:  # images change the layout
+            await self._host.loaded.wait()
+            seen = await self.tab.call("look", 0)
+        targets, png = TARGETS.validate_python(seen["targets"]), b""
+        if seen["reward"] is None:
+            png = await self._pages.screenshot((self._history, targets), self.tab)
+        self._view = View(
+            url, seen["title"], SIZE, png, targets, notice, seen["reward"], instruction
+        )
+        return self._view
+
+    async def read(self, selectors: list[str]) -> pb.ReadPageResponse:
+        return await self.tab.read(self._view.url, selectors)
+
+    async def close(self, broken: bool) -> None:
+        if broken:
+            await self.tab.page.close()
+        else:
+            self._pages.idle.append(self._host)

@@ -1,0 +1,124 @@
+"""One Chromium process, with the Playwright driver that owns it."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+from typing import Self
+
+import psutil
+import structlog
+from playwright.async_api import Browser, Playwright, async_playwright
+from playwright.async_api import Error as PlaywrightError
+
+from surfrl.errors import RunError
+
+log = structlog.get_logger()
+
+_CLOSE_SECONDS = 3
+_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-domain-reliability",
+    "--disable-sync",
+    "--no-pings",
+    # Nothing may go around the proxy of the address guard: no UDP, no names resolved here.
+    "--disable-quic",
+    "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
+    "--webrtc-ip-handling-policy=disable_non_proxied_udp",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    # Software compositing costs far less CPU than an emulated GPU.
+    "--disable-gpu",
+    "--disable-gpu-rasterization",
+    # Equal pages give equal pixels.
+    "--disable-partial-raster",
+    "--disable-smooth-scrolling",
+    "--disable-lcd-text",
+    # The tabs of built-in pages share a process. Contexts never do.
+    "--process-per-site",
+]
+
+
+class Chromium:
+    """Chromium ends when its driver's pipe closes, and the driver when ours does.
+
+    So neither outlives this process, however it ends.
+    """
+
+    def __init__(self, driver: Playwright, browser: Browser, process: psutil.Process) -> None:
+        self._driver, self.browser, self._process = driver, browser, process
+        self._driver_process = process.parent()
+
+    @classmethod
+    async def launch(cls, executable: Path) -> Self:
+        driver = await async_playwright().start()
+        try:
+            browser = await launch_browser(driver, executable)
+            devtools = await browser.new_browser_cdp_session()
+            processes = (await devtools.send("SystemInfo.getProcessInfo"))["processInfo"]
+            pid = next(process["id"] for process in processes if process["type"] == "browser")
+            return cls(driver, browser, psutil.Process(pid))
+        except BaseException:
+            await driver.stop()
+            raise
+
+    @property
+    def alive(self) -> bool:
+        return self.browser.is_connected() and self._process.is_running()
+
+    def memory_mib(self) -> float:
+        """The memory that the driver and Chromium's processes do not share."""
+        total = 0
+        for process in self._processes():
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - getattr(memory, "shared", 0)
+        return total / 2**20
+
+    async def close(self) -> None:
+        processes = self._processes()
+        for ending in (self.browser.close, self._driver.stop):
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(ending(), _CLOSE_SECONDS)
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def _processes(self) -> list[psutil.Process]:
+        driver = self._driver_process
+        try:
+            own = [self._process, *self._process.children(recursive=True)]
+        except psutil.Error:
+            own = []
+        return [*own, driver] if driver else own
+
+
+async def launch_browser(driver: Playwright, executable: Path) -> Browser:
+    """With Chromium's sandbox where it can run: not as root, nor in most containers."""
+    failure = ""
+    for sandbox in (True, False) if os.geteuid() else (False,):
+        try:
+            browser = await driver.chromium.launch(
+                executable_path=executable,
+                args=_FLAGS,
+                chromium_sandbox=sandbox,
+                env=_environment(),
+                handle_sigint=False,
+            )
+        except PlaywrightError as error:
+            failure = error.message
+            if "sandbox" not in failure.lower() and "namespace" not in failure.lower():
+                break
+        else:
+            if not sandbox:
+                log.warning("Chromium runs without its sandbox", root=not os.geteuid())
+            return browser
+    said = [line.partition("[err]")[2] for line in failure.splitlines() if "[err]" in line]
+    cause = (said[-1] if said else failure.partition("\n")[0]).strip()[:300]
+    raise RunError(f"{executable} did not start: {cause}. Check it, or set browsers.executable.")
+
+
+def _environment() -> dict[str, str | float | bool]:
+    """Ours without its secrets, which a process that runs the web's code has no need of."""
+    secret = ("TOKEN", "KEY", "SECRET", "PASSWORD")
+    return {k: v for k, v in os.environ.items() if not any(word in k.upper() for word in secret)}
