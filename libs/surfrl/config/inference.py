@@ -1,8 +1,10 @@
 """The inference service."""
 
-from typing import Literal
+import sys
+from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, model_validator
 
 from surfrl.config.section import Section
 
@@ -25,3 +27,44 @@ class InferenceConfig(Section):
     probe_tolerance: float | None = Field(default=None, gt=0)
     """The largest gap in log-probability that proves a version. By default 0.002 in float32, and
     0.25 in bfloat16."""
+    url: str | None = Field(default=None, pattern=r"^https?://[^\s/@?#]+/?$")
+    """A running SGLang or vLLM to attach to, such as `http://127.0.0.1:30000`. By default the
+    service launches its own."""
+    python: Path | None = None
+    """The Python of the environment that holds SGLang or vLLM. By default that of `.envs/ENGINE`
+    beside surfrl's own environment, as scripts/engines.sh makes it, or else surfrl's."""
+    arguments: tuple[str, ...] = ()
+    """More arguments for a launched engine. They come last, so they override surfrl's."""
+    tensor_parallel: int = Field(default=1, ge=1, le=16)
+    """The GPUs that each SGLang or vLLM replica spans."""
+    gpus: tuple[NonNegativeInt, ...] = ()
+    """The GPUs of this machine that the replicas share out, in order, `tensor_parallel` to each."""
+    transfer: Literal["folder", "broadcast"] = "folder"
+    """How full weights reach the engine: in a local folder, or over torch.distributed, for an
+    attached SGLang that cannot see the service's disk."""
+
+    @model_validator(mode="after")
+    def _fits_the_engine(self) -> Self:
+        if self.engine == "embedded" and (self.url or self.arguments or self.tensor_parallel > 1):
+            raise ValueError(
+                "url, arguments and tensor_parallel need inference.engine=sglang or vllm"
+            )
+        if self.url and self.replicas > 1:
+            raise ValueError(
+                "inference.url is one replica's engine; for several, run `surfrl serve inference` "
+                "for each and list them in services.inference"
+            )
+        if self.transfer == "broadcast" and self.engine != "sglang":
+            raise ValueError("inference.transfer=broadcast needs inference.engine=sglang")
+        needed = self.replicas * self.tensor_parallel
+        if self.gpus and not len(set(self.gpus)) == len(self.gpus) == needed:
+            raise ValueError(
+                f"inference.gpus must list {needed} different GPUs (replicas × tensor_parallel)"
+            )
+        return self
+
+    def engine_python(self) -> Path:
+        if self.python:
+            return self.python.expanduser()
+        made = Path(sys.prefix).parent / ".envs" / self.engine / "bin" / "python"
+        return made if made.exists() else Path(sys.executable)

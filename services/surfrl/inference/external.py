@@ -1,4 +1,4 @@
-"""What SGLang and vLLM have in common: a server that is launched or attached to, and not trusted."""
+"""What SGLang and vLLM share: a server that is launched or attached to, and never trusted."""
 
 import asyncio
 import base64

@@ -1,0 +1,1 @@
+"""What is missing or mismatched on this machine, and the fix."""

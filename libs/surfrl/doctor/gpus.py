@@ -1,0 +1,43 @@
+"""This machine's NVIDIA GPUs, as the driver lists them. It needs no torch."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+_FIELDS = "index,uuid,memory.total,compute_cap,driver_version,name"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    memory: int  # bytes; 0 where the driver does not say
+    capability: float
+    driver: str
+    name: str
+
+
+def find_gpus() -> list[Gpu]:
+    """Those that CUDA_VISIBLE_DEVICES leaves, in its order."""
+    command = ["nvidia-smi", f"--query-gpu={_FIELDS}", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    gpus = [_parse(line) for line in listing.stdout.splitlines() if line[:1].isdigit()]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return gpus
+    return [
+        gpu
+        for wanted in map(str.strip, visible.split(","))
+        for gpu in gpus
+        if wanted == str(gpu.index) or (wanted.startswith("GPU-") and gpu.uuid.startswith(wanted))
+    ]
+
+
+def _parse(line: str) -> Gpu:
+    index, uuid, mebibytes, capability, driver, name = map(str.strip, line.split(",", 5))
+    memory = int(mebibytes) * 2**20 if mebibytes.isdigit() else 0
+    known = capability.replace(".", "").isdigit()
+    return Gpu(int(index), uuid, memory, float(capability) if known else 0.0, driver, name)
