@@ -19,6 +19,7 @@ NAMES = {
     "expect_selector": ("expected_selector",),
     "expect_answer": ("expected_answer",),
 }
+_CHECKS = [field for field in NAMES if field.startswith("expect_")]
 _FIELDS = {
     name.replace("_", ""): field for field, others in NAMES.items() for name in (field, *others)
 }
@@ -27,9 +28,10 @@ _FIELDS = {
 @dataclass(frozen=True)
 class Columns:
     keys: tuple[str | None, ...]
-    """For each field in `NAMES`, the row's key for it."""
+    """The row's key for each field in `NAMES` that is no check."""
+    checks: tuple[tuple[str, str | None], ...]
+    """Each `expect_` field with the row's key for it, unless the row has none of them."""
     extra: tuple[str, ...]
-    expects: bool
 
 
 def _plain(key: str) -> str:
@@ -67,7 +69,7 @@ def columns_of(keys: tuple[str, ...]) -> Columns:
         if found:
             chosen[field] = found[0]
     return Columns(
-        keys=tuple(chosen.get(field) for field in NAMES),
+        keys=tuple(chosen.get(field) for field in NAMES if field not in _CHECKS),
+        checks=tuple((f, chosen.get(f)) for f in _CHECKS) if chosen.keys() & _CHECKS else (),
         extra=tuple(key for key in keys if key not in chosen.values()),
-        expects=any(field.startswith("expect_") for field in chosen),
     )

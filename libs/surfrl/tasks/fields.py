@@ -1,8 +1,8 @@
 """From a row to a task. Each fault is an InputError that starts with the field's name."""
 
 import ast
-import functools
 import ipaddress
+import json
 import math
 import re
 import warnings
@@ -15,45 +15,34 @@ from pydantic_core import from_json, to_json
 from surfrl.errors import InputError
 from surfrl.tasks.builtin import check_builtin
 from surfrl.tasks.columns import Columns
-from surfrl.tasks.task import BUILTIN_PREFIXES, LEVELS, Expectation, Task
+from surfrl.tasks.task import BUILTIN_PREFIXES, FACT, LEVELS, PART, Expectation, Task
 
 MAX_TEXT_CHARS = 20_000
 MAX_FACTS = 200
-_EXPECTATIONS = ("expect_url", "expect_text", "expect_selector", "expect_answer")
+_PLAIN_URL = re.compile(r"(https?://)?(?:[\w-]+\.)+[a-z]+(?:[/?#][!-~]*)?", re.ASCII)
 _NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
-_RUBRIC_SHAPES = "write text, a list of texts, or a list of {description, facts}."
+_RUBRIC_SHAPES = "Write text, a list of texts, or a list of {description, facts}."
 
 
 def make_task(row: dict[Any, Any], columns: Columns) -> Task:
-    task_id, name, website, difficulty, rubric, answer, *expected = map(row.get, columns.keys)
+    task_id, name, website, difficulty, rubric, answer = map(row.get, columns.keys)
     website = start_url(text_of(website, "website"))
     name = text_of(name, "task_name")
     if not name and not website.startswith(BUILTIN_PREFIXES):
         raise InputError("task_name: missing. Give the instruction as task_name or instruction.")
     if type(task_id) is float and task_id.is_integer():
         task_id = int(task_id)  # a column of ids with a gap, after pandas
-    criteria, facts = _criteria(rubric) if rubric else ([], 0)
-    expect = None
-    if columns.expects and any(checks := list(map(text_of, expected, _EXPECTATIONS))):
-        expect = Expectation(*checks)
-    field = "evaluator_reference"
-    try:
-        packed_rubric = to_json(criteria) if criteria else b""
-        field = "another field"
-        extra = {key: row[key] for key in columns.extra}
-        packed_extra = to_json(extra, bytes_mode="base64", fallback=str) if extra else b""
-    except ValueError as error:
-        cause = _NOT_UTF8 if "surrogate" in str(error) else "nested too deeply."
-        raise InputError(f"{field}: {cause}") from None
+    packed_rubric, facts = _packed_rubric(rubric) if rubric else (b"", 0)
+    checks = columns.checks and [text_of(row.get(key), field) for field, key in columns.checks]
     return Task(
         text_of(task_id, "task_id") or _made_up_id(name, website),
         name,
         website,
         _level(difficulty, facts),
-        _answer(answer) if answer is not None else "",
-        expect,
+        "" if answer is None or answer == "" else _answer(answer),
+        Expectation(*checks) if any(checks) else None,
         packed_rubric,
-        packed_extra,
+        _packed_extra({key: row[key] for key in columns.extra}) if columns.extra else b"",
     )
 
 
@@ -72,9 +61,10 @@ def text_of(value: object, field: str) -> str:
     raise InputError(f"{field}: must be text, not {_shown(value)}.")
 
 
-@functools.lru_cache(maxsize=2**17)  # it also makes the tasks of a site share one string
 def start_url(written: str) -> str:
     """The website with a scheme: http for localhost and IP addresses, otherwise https."""
+    if plain := _PLAIN_URL.fullmatch(written):  # the usual case, ten times as fast as the rest
+        return written if plain[1] else f"https://{written}"
     if not written:
         raise InputError("website: missing. Give the page to start on as website or url.")
     if written.startswith(BUILTIN_PREFIXES):
@@ -145,38 +135,56 @@ def _level(difficulty: object, facts: int) -> str:
     return "hard" if count > 6 else "medium" if count > 3 else "easy" if count else ""
 
 
-def _criteria(rubric: object) -> tuple[list[tuple[str, list[str]]], int]:
-    """Each criterion's description and facts, and the number of facts."""
+def _packed_rubric(rubric: object) -> tuple[bytes, int]:
+    """The rubric as a Task keeps it, and its number of facts."""
     if type(rubric) is str:
         rubric = _unpacked(rubric.strip())
-    if isinstance(rubric, float) and math.isnan(rubric):
-        return [], 0
-    criteria, count = [], 0
+    if type(rubric) is float and math.isnan(rubric):
+        return b"", 0
+    parts, count = [], 0
     for part in rubric if type(rubric) is list else [rubric]:
-        if type(part) is dict:
-            if "description" not in part or "facts" not in part:
-                part = {str(key).strip().lower(): value for key, value in part.items()}
-            description, facts = part.get("description") or "", part.get("facts") or ()
-        else:
-            description, facts = "", [part]
         try:
-            description = description.strip()
-            facts = [facts] if type(facts) is str else facts
-            if type(facts) is dict:
-                raise TypeError
-            facts = list(filter(None, map(str.strip, facts)))
-        except (TypeError, AttributeError):
-            raise InputError(f"evaluator_reference: {_shown(part)}: {_RUBRIC_SHAPES}") from None
-        if facts:
-            criteria.append((description, facts))
-        elif description:
-            criteria.append(("", [description]))
-        elif type(part) is dict:
-            raise InputError(f"evaluator_reference: a part has no text: {_RUBRIC_SHAPES}")
-        count += len(facts) or bool(description)
+            description, facts = part["description"], part["facts"]
+        except (TypeError, KeyError):
+            description = facts = None
+        if not (description and facts and type(facts) is list):
+            description, facts = _criterion(part)
+        try:
+            parts.append(FACT.join([description, *facts]))
+        except TypeError:
+            raise InputError(f"evaluator_reference: a fact is not text. {_RUBRIC_SHAPES}") from None
+        count += len(facts)
     if count > MAX_FACTS:
         raise InputError(f"evaluator_reference: more than {MAX_FACTS} facts.")
-    return criteria, count
+    try:
+        return PART.join(parts).encode() if count else b"", count
+    except UnicodeError:
+        raise InputError(f"evaluator_reference: {_NOT_UTF8}") from None
+
+
+def _criterion(part: object) -> tuple[object, list[object]]:
+    """The description and facts of a part in any other shape than WebGym's full one."""
+    if isinstance(part, str):
+        return "", [part] if part.strip() else []
+    if isinstance(part, dict):
+        named = {str(key).strip().lower(): value for key, value in part.items()}
+        description, facts = named.get("description"), named.get("facts")
+        if facts:
+            return description or "", facts if isinstance(facts, list) else [facts]
+        if description:
+            return "", [description]
+    raise InputError(f"evaluator_reference: {_shown(part)} holds no fact. {_RUBRIC_SHAPES}")
+
+
+def _packed_extra(extra: dict[str, object]) -> bytes:
+    try:
+        return to_json(extra)
+    except ValueError:
+        pass
+    try:  # bytes that are not text, or text that is not UTF-8, are no fault in a field like this
+        return json.dumps(extra, default=str).encode()
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(f"{', '.join(extra)[:80]}: nested too deeply.") from None
 
 
 def _unpacked(text: str) -> object:

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import io
 import itertools
 import json
@@ -29,7 +30,7 @@ Row = tuple[int, object]
 def read_rows(path: Path) -> tuple[str, Iterator[Row]]:
     """What the numbers count ("line" or "row"), and the rows. The content decides the format."""
     try:
-        file = path.open("rb")
+        file = path.open("rb", buffering=2**16)
         head = file.peek(4096)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -64,7 +65,7 @@ def _text_rows(file: io.BufferedReader, head: bytes, path: Path) -> Iterator[Row
 
 
 def _sniffed_rows(text: io.TextIOWrapper, path: Path) -> Iterator[Row]:
-    lines = iter(lambda: text.readline(MAX_LINE_CHARS + 1), "")
+    lines = iter(functools.partial(text.readline, MAX_LINE_CHARS + 1), "")
     for number, line in enumerate(lines, 1):
         if not line.strip() or line.lstrip().startswith(_COMMENTS):
             if _header(line.lstrip("# ")) is None or not re.search(r"[,;|\t]", line):
@@ -75,7 +76,7 @@ def _sniffed_rows(text: io.TextIOWrapper, path: Path) -> Iterator[Row]:
             return _table_rows(_bounded(itertools.chain([line], lines), number, path), number, path)
         whole = first.rstrip().endswith("}") or (path.suffix != ".json" and first.strip() != "{")
         if first.startswith("{") and whole and not _WRAPPER.match(first):
-            return _json_lines(_bounded(itertools.chain([line], lines), number, path), number)
+            return _json_lines(itertools.chain([line], lines), number, path)
         pieces = itertools.islice(iter(lambda: text.read(2**20), ""), MAX_DOCUMENT_CHARS >> 20)
         document = "".join(["\n" * (number - 1), line, *pieces])
         if text.read(1):
@@ -87,12 +88,18 @@ def _sniffed_rows(text: io.TextIOWrapper, path: Path) -> Iterator[Row]:
 def _bounded(lines: Iterator[str], start: int, path: Path) -> Iterator[str]:
     for number, line in enumerate(lines, start):
         if len(line) > MAX_LINE_CHARS:
-            raise InputError(f"{path}, line {number} is longer than 1 MiB, which no task is.")
+            raise _too_long(path, number)
         yield line
 
 
-def _json_lines(lines: Iterator[str], start: int) -> Iterator[Row]:
+def _too_long(path: Path, number: int) -> InputError:
+    return InputError(f"{path}, line {number} is longer than 1 MiB, which no task is.")
+
+
+def _json_lines(lines: Iterator[str], start: int, path: Path) -> Iterator[Row]:
     for number, line in enumerate(lines, start):
+        if len(line) > MAX_LINE_CHARS:
+            raise _too_long(path, number)
         try:
             yield number, from_json(line, cache_strings="keys")
         except (ValueError, TypeError):
@@ -165,7 +172,7 @@ def _header(line: str) -> tuple[str, list[str]] | None:
 def _table_rows(lines: Iterator[str], start: int, path: Path) -> Iterator[Row]:
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), start):
         if line.lstrip().startswith('{"'):  # JSON Lines under a title
-            yield from _json_lines(itertools.chain([line], lines), number)
+            yield from _json_lines(itertools.chain([line], lines), number, path)
             return
         if (header := _header(line)) and "website" in map(field_of, header[1]):
             break

@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 LEVELS = ("easy", "medium", "hard")
 BUILTIN_PREFIXES = ("miniwob/", "pixels/")
+PART, FACT = "\x1e", "\x1f"  # ASCII's record and unit separators
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +31,7 @@ class Expectation:
     """The agent's answer."""
 
 
-@dataclass(frozen=True, slots=True)
-class Task:
+class Task(NamedTuple):  # a frozen dataclass takes five times as long to make
     """One row of a task file, or one built-in page."""
 
     task_id: str
@@ -44,9 +44,11 @@ class Task:
     definite_answer: str = ""
     """A reference answer, which the judge compares by meaning."""
     expect: Expectation | None = None
-    # These two stay JSON until they are needed: as objects they would double a large file's memory.
+    # These two stay packed until they are needed: as objects they would double a file's memory.
     packed_rubric: bytes = b""
+    """Criteria joined by `PART`, each its description and facts joined by `FACT`, in UTF-8."""
     packed_extra: bytes = b""
+    """A JSON object."""
 
     @property
     def builtin(self) -> bool:
@@ -59,8 +61,14 @@ class Task:
 
     @property
     def rubric(self) -> tuple[Criterion, ...]:
-        parts = json.loads(self.packed_rubric or b"[]")
-        return tuple(Criterion(description, tuple(facts)) for description, facts in parts)
+        criteria = []
+        for part in self.packed_rubric.decode().split(PART):
+            description, *rest = map(str.strip, part.split(FACT))
+            if facts := tuple(filter(None, rest)):
+                criteria.append(Criterion(description, facts))
+            elif description:
+                criteria.append(Criterion("", (description,)))
+        return tuple(criteria)
 
     @property
     def extra(self) -> dict[str, Any]:
