@@ -238,7 +238,7 @@ def _check_values(name: str, values: list[JsonValue]) -> None:
 
 def _dotted(tree: dict[Any, Any], leaves: Iterable[str] = ()) -> dict[str, Any]:
     """Nested keys as dotted ones, which lets the override `grid.run.seed=…` replace `run.seed`."""
-    flat: dict[str, Any] = Field(default_factory=dict)
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, dict) and value and value.keys().isdisjoint(leaves):
             flat |= {f"{name}.{key}": inner for key, inner in _dotted(value, leaves).items()}
