@@ -33,6 +33,8 @@ for engine in "${engines[@]}"; do
   [[ -x $env/bin/python ]] || "$uv" venv --quiet --no-project --python "$python" "$env"
   [[ -d $site ]] || fail "$env has no Python 3.12. Remove it, and set ENGINE_PYTHON."
   rm -rf "$site"/{sgl_kernel.py,vllm_kernels.py,vllm_kernels.pth,vllm_kernels-0.dist-info}
+  # uv compiles nothing, and without cached bytecode every start takes minutes longer.
+  echo 'import sys; sys.dont_write_bytecode = False' >"$site/bytecode.pth"
   echo "Installing $engine (about 10 GB, much of it shared between the two)"
   if [[ $device == cuda ]]; then
     "$uv" pip sync --quiet --python "$env/bin/python" "locks/$engine.txt"

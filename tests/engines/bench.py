@@ -41,7 +41,7 @@ _PROBE_TOKENS = 160
 
 
 @contextlib.asynccontextmanager
-async def open_bench(backend, store_address, *overrides, prepare=None):
+async def open_bench(backend, store_address, *overrides):
     """`backend` is an engine's name, with "-double" after it for the double."""
     name, _, is_double = backend.partition("-")
     overrides = [*SMALL, f"inference.engine={name}", *overrides]
@@ -55,8 +55,6 @@ async def open_bench(backend, store_address, *overrides, prepare=None):
         stack.push_async_callback(store.close)
         engine = make_engine(config, processor)
         stack.push_async_callback(engine.close)
-        if prepare:
-            prepare(engine)
         await engine.start()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         replica = Replica(engine, processor, store, scratch, config.inference)

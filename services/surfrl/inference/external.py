@@ -218,7 +218,10 @@ class ExternalEngine(ABC):
                     f"surfrl doctor. Its last output:\n{self.launched.last_words}"
                 )
             if failure.status in (401, 403, 404):
-                raise InputError(f"{self.server.url} is no open {self.name} server ({failure}).")
+                raise InputError(
+                    f"{self.server.url} is no open {self.name} server, or too old a one "
+                    f"({self.ready_path}: {failure}). docs/gpus.md says how to start one."
+                )
             if asyncio.get_running_loop().time() > deadline:
                 raise RunError(
                     f"{self.name} at {self.server.url} was not ready within "
