@@ -136,7 +136,7 @@ async def test_attaching_to_something_else_says_so():
         (["inference.transfer=broadcast"], "lora_rank=0"),
         (["inference.engine=vllm", "inference.transfer=broadcast"], "needs inference.engine"),
         (["inference.engine=embedded", "inference.tensor_parallel=2"], "sglang or vllm"),
-        (["inference.replicas=2", "inference.gpus=[1,1]"], "2 different GPUs"),
+        (["inference.replicas=2", "inference.url=http://127.0.0.1:1"], "one replica"),
         (["inference.url=http://user:password@127.0.0.1:1"], "inference.url"),
     ],
 )

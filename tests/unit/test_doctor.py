@@ -133,7 +133,7 @@ def test_the_parameter_count_is_close_to_a_real_models():
         (gpus(8), ["learner.ranks=2"], "each learner GPU"),
         (gpus(8), ["learner.ranks=2", "learner.cpu_offload=true"], "^$"),
         (gpus(8), ["learner.ranks=1", "model.lora_rank=16"], "^$"),
-        (gpus(8), ["learner.ranks=6"], "share one"),
+        (gpus(8), ["learner.ranks=6"], "needs 6 GPUs and the replicas 4, of 8"),
         (gpus(8, capability=7.0), [], "no bfloat16"),
         (gpus(4), [], "for this machine"),
         ([], [], "need 8 GPUs"),

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, model_validator
 
 from surfrl.config.section import Section
 
@@ -37,8 +37,6 @@ class InferenceConfig(Section):
     """More arguments for a launched engine. They come last, so they override surfrl's."""
     tensor_parallel: int = Field(default=1, ge=1, le=16)
     """The GPUs that each SGLang or vLLM replica spans."""
-    gpus: tuple[NonNegativeInt, ...] = ()
-    """The GPUs of this machine that the replicas share out, in order, `tensor_parallel` to each."""
     transfer: Literal["folder", "broadcast"] = "folder"
     """How full weights reach the engine: in a local folder, or over torch.distributed, for an
     attached SGLang that cannot see the service's disk."""
@@ -56,12 +54,11 @@ class InferenceConfig(Section):
             )
         if self.transfer == "broadcast" and self.engine != "sglang":
             raise ValueError("inference.transfer=broadcast needs inference.engine=sglang")
-        needed = self.replicas * self.tensor_parallel
-        if self.gpus and not len(set(self.gpus)) == len(self.gpus) == needed:
-            raise ValueError(
-                f"inference.gpus must list {needed} different GPUs (replicas × tensor_parallel)"
-            )
         return self
+
+    @property
+    def gpus_per_replica(self) -> int:
+        return self.tensor_parallel
 
     def engine_python(self) -> Path:
         if self.python:

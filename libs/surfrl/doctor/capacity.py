@@ -26,25 +26,23 @@ def check_gpus(config: Config, shape: Shape | None, gpus: Sequence[Gpu]) -> Iter
     ranks = 0 if config.services.learner else config.learner.ranks
     replicas = 0 if config.services.inference or settings.url else settings.replicas
     serving = replicas * settings.tensor_parallel
-    listed = settings.gpus if serving else ()
     if not gpus:
-        yield from _check_without_gpus(config, shape, ranks, serving, bool(listed))
+        yield from _check_without_gpus(config, shape, ranks, serving)
         return
     size = min(gpu.memory for gpu in gpus)
     yield Finding("ok", "gpus", f"{len(gpus)} × {gpus[0].name}, {gib(size)}")
     if min(gpu.capability for gpu in gpus) < 8 and config.model.dtype != "float32":
         level = "warning" if config.model.dtype == "auto" else "error"
         yield Finding(level, "gpus", "these have no bfloat16", "set model.dtype=float32")
-    indices = [gpu.index for gpu in gpus]
-    if max(ranks, serving) > len(gpus) or not set(listed) <= set(indices):
-        text = f"learner.ranks={ranks} and inference.gpus={list(listed)}, but there are {indices}"
-        fix = "set learner.ranks, inference.replicas and inference.gpus for this machine"
-        yield Finding("error", "gpus", text, fix)
-    shared = bool(ranks and serving) and (not listed or bool(set(listed) & set(indices[:ranks])))
-    if settings.engine != "embedded" and (shared or (replicas > 1 and not listed)):
-        text = "an engine fills its GPUs, and would share one with the learner or another replica"
-        fix = f"list others than the learner's first {ranks} in inference.gpus"
-        yield Finding("warning" if listed and replicas == 1 else "error", "gpus", text, fix)
+    if ranks + serving > len(gpus):
+        # The embedded engine takes only what it needs, whereas the others fill their GPUs.
+        can_share = settings.engine == "embedded" and ranks <= len(gpus)
+        text = f"the learner needs {ranks} GPUs and the replicas {serving}, of {len(gpus)}"
+        fix = "set learner.ranks and inference.replicas for this machine"
+        if can_share:
+            yield Finding("note", "gpus", f"{text}, so they share, and their memory adds up")
+        else:
+            yield Finding("error", "gpus", text, fix)
     if shape is None or not size:
         yield Finding("note", "memory", "no estimate: the model's or the GPUs' size is unknown")
         return
@@ -86,10 +84,10 @@ def check_disk(config: Config, shape: Shape | None) -> Iterator[Finding]:
 
 
 def _check_without_gpus(
-    config: Config, shape: Shape | None, ranks: int, serving: int, listed: bool
+    config: Config, shape: Shape | None, ranks: int, serving: int
 ) -> Iterator[Finding]:
     large = shape is not None and shape.parameters > _SMALL_MODEL and bool(ranks or serving)
-    if not (large or listed):
+    if not large:
         yield _fine("gpus", "none, and none is needed")
         yield _fine("memory", f"{gib(psutil.virtual_memory().available)} available")
         return

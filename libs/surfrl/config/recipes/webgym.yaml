@@ -44,7 +44,6 @@ learner:
 inference:
   engine: vllm
   replicas: 4
-  gpus: [4, 5, 6, 7]
 browsers:
   pages: 128
   step_seconds: 120
