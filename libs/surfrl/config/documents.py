@@ -99,7 +99,9 @@ def assign(document: dict[str, Any], key: str, value: Any) -> None:
         document = document[name]
         if not isinstance(document, dict):
             raise InputError(f"Cannot set '{key}': '{name}' is a value, not a section.")
-    if isinstance(value, dict) and isinstance(document.get(last), dict):
+    if value is None and isinstance(document.get(last), dict):
+        del document[last]  # a section goes back to its defaults
+    elif isinstance(value, dict) and isinstance(document.get(last), dict):
         document[last] = document[last] | value
     else:
         document[last] = value

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from surfrl.config.section import Section
 
 TINY_MODELS = ("tiny-smolvlm", "tiny-qwen3-vl", "tiny-qwen2.5-vl")
+RANDOM_MODEL = "random"  # in place of a name, in evaluation: the baseline that acts at random
 
 
 class ModelConfig(Section):

@@ -52,6 +52,8 @@ class RpcConfig(Section):
     """The interface to listen on. Any but loopback needs a token."""
     patience_seconds: float = Field(default=900, gt=0)
     """How long a service may be away, or still loading, before the run stops."""
+    frozen_seconds: float = Field(default=120, gt=0)
+    """`surfrl train` restarts a service of its own that fails health checks for this long."""
     certificate: Path | None = None
     """This process's TLS certificate (PEM). Setting it turns TLS on."""
     key: Path | None = None

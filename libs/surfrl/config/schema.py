@@ -9,7 +9,7 @@ from surfrl.config.browsers import BrowsersConfig
 from surfrl.config.checkpoints import CheckpointsConfig
 from surfrl.config.inference import InferenceConfig
 from surfrl.config.judge import JudgeConfig
-from surfrl.config.model import ModelConfig
+from surfrl.config.model import RANDOM_MODEL, ModelConfig
 from surfrl.config.rpc import RpcConfig, ServicesConfig
 from surfrl.config.section import Section
 from surfrl.config.tasks import TasksConfig
@@ -43,6 +43,16 @@ class Config(Section):
     services: ServicesConfig = ServicesConfig()
     rpc: RpcConfig = RpcConfig()
     telemetry: TelemetryConfig = TelemetryConfig()
+
+    def needed_services(self, evaluate: bool) -> list[str]:
+        """The services that the coordinator calls in this run."""
+        needed = {
+            "checkpoints": True,
+            "browsers": not self.browsers.omniboxes_url,
+            "inference": not self.eval.endpoint and self.model.name != RANDOM_MODEL,
+            "learner": not evaluate,
+        }
+        return [name for name, wanted in needed.items() if wanted]
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

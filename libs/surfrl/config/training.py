@@ -56,6 +56,8 @@ class EvalConfig(Section):
     """The sampling temperature; 0 is greedy. By default, that of training."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Chooses the held-out pages. No training run ever sees them, whatever its seed."""
+    run: Path | None = None
+    """The run whose weights are scored. `surfrl eval RUN_DIR` sets it."""
     version: int | None = Field(default=None, ge=0)
     """The version that `surfrl eval RUN_DIR` scores. By default, the newest."""
     endpoint: str | None = None

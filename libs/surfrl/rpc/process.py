@@ -38,7 +38,6 @@ def run_service(name: str, opener: Opener) -> None:
         structlog.get_logger().exception("the service failed")
         status = 1
     tracing.shutdown()
-    sys.stderr.flush()
     os._exit(status)  # a thread may be deep in a long computation that nobody waits for
 
 

@@ -1,5 +1,6 @@
 """One JSON line per event on standard error, without secrets."""
 
+import contextlib
 import json
 import os
 import sys
@@ -22,6 +23,16 @@ def redact(text: str) -> str:
     return text
 
 
+class _Lines(structlog.WriteLogger):
+    """A log on a full disk must not hide the fault that is being reported."""
+
+    def msg(self, message: str) -> None:
+        with contextlib.suppress(OSError):
+            super().msg(message)
+
+    debug = info = warning = error = exception = critical = msg
+
+
 def configure(service: str, level: str = "info") -> None:
     def add_origin(_logger: Any, _method: str, event: EventDict) -> EventDict:
         event["service"] = service
@@ -40,5 +51,5 @@ def configure(service: str, level: str = "info") -> None:
             lambda _logger, _method, event: redact(json.dumps(event, default=str)),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Lines(sys.stderr),
     )

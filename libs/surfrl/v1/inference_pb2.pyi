@@ -108,22 +108,26 @@ class LoadVersionRequest(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     MODEL_JSON_FIELD_NUMBER: _builtins.int
+    FETCH_ONLY_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """The run's id."""
     version: _builtins.int
     """The version's number. Absent for the model as it is, without the store."""
     model_json: _builtins.str
     """The run's "model" settings as JSON. INVALID_ARGUMENT if the replica was started with others."""
+    fetch_only: _builtins.bool
+    """Only download it, so that a later load is quick."""
     def __init__(
         self,
         *,
         run: _builtins.str = ...,
         version: _builtins.int | None = ...,
         model_json: _builtins.str = ...,
+        fetch_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "model_json", b"model_json", "run", b"run", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "fetch_only", b"fetch_only", "model_json", b"model_json", "run", b"run", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015

@@ -36,6 +36,7 @@ class Replica:
         self.version: int | None = None  # None for the model as it is
         self.requests = 0
         self._folder: Path | None = None
+        self._fetched: tuple[VersionId, Path] | None = None
         self._proof: Proof | None = None
         self._open, self._idle, self._loading = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         self._open.set()
@@ -69,6 +70,22 @@ class Replica:
                 await self._replace(run, version)
             return max(map(self._proof.gap, PROBE_NAMES)) if self._proof else 0.0
 
+    async def prefetch(self, run: str, version: int) -> None:
+        async with self._loading:
+            await self._fetch(run, version)
+
+    async def _fetch(self, run: str, version: int) -> Path:
+        """The download overlaps with sampling; only the load itself holds requests back."""
+        wanted = VersionId(run=run, kind=KIND_WEIGHTS, number=version)
+        if self._fetched is None or self._fetched[0] != wanted:
+            self._fetched = None
+            for unused in set(self._scratch.glob("v*-*")) - {self._folder}:
+                shutil.rmtree(unused, ignore_errors=True)
+            folder = Path(tempfile.mkdtemp(prefix=f"v{version}-", dir=self._scratch))
+            await self._store.fetch(wanted, folder, have=self._folder)
+            self._fetched = wanted, folder
+        return self._fetched[1]
+
     async def _in_flight(self, prompt: Prompt, sampling: Sampling) -> Completion:
         self._in_engine += 1
         self._idle.clear()
@@ -86,10 +103,7 @@ class Replica:
         folder = probes = None
         try:
             if version is not None:
-                # The download overlaps with sampling; only the load itself holds requests back.
-                folder = Path(tempfile.mkdtemp(prefix=f"v{version}-", dir=self._scratch))
-                wanted = VersionId(run=run, kind=KIND_WEIGHTS, number=version)
-                await self._store.fetch(wanted, folder, have=self._folder)
+                folder, self._fetched = await self._fetch(run, version), None
                 probes = _read_probes(folder)
             self._open.clear()
             await self._idle.wait()

@@ -58,6 +58,10 @@ class InferenceServer(InferenceServiceServicer):
             asked = parse_config(f'{{"model": {request.model_json}}}').model
             require_same_model("inference", self._config.model, asked)
         version = request.version if request.HasField("version") else None
+        if request.fetch_only:
+            if version is not None:
+                await asyncio.shield(self._replica.prefetch(request.run, version))
+            return pb.LoadVersionResponse()
         # A caller that hangs up must not leave the engine half loaded.
         gap = await asyncio.shield(self._replica.load(request.run, version))
         return pb.LoadVersionResponse(probe_gap=gap)

@@ -1,0 +1,51 @@
+"""`surfrl export`."""
+
+import argparse
+import asyncio
+import shutil
+import tempfile
+from pathlib import Path
+
+from surfrl.cli.supervisor import supervised
+from surfrl.config.schema import Config
+from surfrl.errors import InputError
+from surfrl.runs.folder import read_config, read_summary
+from surfrl.scratch import scratch_folder
+from surfrl.store.client import Store
+from surfrl.v1.checkpoints_pb2 import KIND_WEIGHTS, VersionId
+
+
+def run(arguments: argparse.Namespace) -> int:
+    version = export(Path(arguments.run_dir), Path(arguments.out), arguments.step)
+    print(f"Wrote version {version} to {arguments.out}.")
+    return 0
+
+
+def export(folder: Path, out: Path, version: int | None) -> int:
+    summary, config = read_summary(folder), read_config(folder)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not empty. Choose a new folder.")
+    number = summary.steps if version is None else version
+    with scratch_folder("export") as scratch:
+        asyncio.run(_fetch(config, summary.run, number, scratch))
+        from surfrl.models.export import write_model
+
+        out.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=f".{out.name}-", dir=out.parent))
+        try:
+            write_model(config, scratch, draft / "model")
+            (draft / "model").replace(out)
+        finally:
+            shutil.rmtree(draft)
+    return number
+
+
+async def _fetch(config: Config, run: str, number: int, folder: Path) -> None:
+    async with supervised(config, ["checkpoints"]) as supervisor:
+        store = Store(supervisor.config.services.store_address(), config.rpc)
+        try:
+            if number not in (kept := await store.versions(run, KIND_WEIGHTS)):
+                raise InputError(f"The store has no version {number} of this run. It has: {kept}.")
+            await store.fetch(VersionId(run=run, kind=KIND_WEIGHTS, number=number), folder)
+        finally:
+            await store.close()

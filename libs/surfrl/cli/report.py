@@ -1,0 +1,97 @@
+"""What the terminal shows of a run: live progress, and the result."""
+
+import datetime
+import time
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from surfrl.runs.summary import Rate, Summary
+from surfrl.v1.coordinator_pb2 import STATUS_PAUSED, Run
+
+_PHASES = {
+    "before": "evaluating before training: episode",
+    "train": "training: step",
+    "after": "evaluating after training: episode",
+    "eval": "evaluating: episode",
+}
+_LINE_SECONDS = 10  # between lines, where the output is no terminal
+_MAX_ROWS = 40
+
+
+def _console() -> Console:
+    """Task and site names are data, never markup."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def describe(run: Run) -> str:
+    if run.phase not in _PHASES:
+        return "starting the services and loading the model"
+    line = f"{_PHASES[run.phase]} {run.done}/{run.total}"
+    if run.episodes_per_second:
+        line += f", success {run.success_rate:.0%}, {run.episodes_per_second:.1f} episodes/s"
+    if run.HasField("seconds_left"):
+        line += f", {datetime.timedelta(seconds=round(run.seconds_left))} left"
+    return line + (", paused" if run.status == STATUS_PAUSED else "")
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = _console()
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._warned, self._phase, self._next = 0, "", 0.0
+
+    def show(self, run: Run) -> None:
+        for warning in run.warnings[self._warned :]:
+            self._console.print(f"warning: {warning}", soft_wrap=True)
+        self._warned = max(self._warned, len(run.warnings))
+        if self._console.is_terminal:
+            grid = Table.grid()
+            grid.add_row(Text(describe(run)))
+            grid.add_row(ProgressBar(run.total or None, run.done, width=60))
+            self._live.start()
+            self._live.update(grid, refresh=True)
+        elif run.phase != self._phase or (run.total and time.monotonic() > self._next):
+            print(describe(run), flush=True)
+            self._phase, self._next = run.phase, time.monotonic() + _LINE_SECONDS
+
+    def close(self) -> None:
+        self._live.stop()
+
+
+def print_result(summary: Summary, folder: str) -> None:
+    console = _console()
+    results = {name: result for name, result in summary.eval if result}
+    if results:
+        table = Table("task or site", *(results if summary.steps else ["success rate"]), box=None)
+        parts = [{**r.by_site, **r.by_difficulty} for r in results.values()]
+        last = list(results.values())[-1]
+        sites = sorted(last.by_site, key=lambda site: -last.by_site[site].episodes)
+        for name in [*sorted(sites[:_MAX_ROWS]), *last.by_difficulty]:
+            table.add_row(Text(name), *(_cell(part.get(name)) for part in parts))
+        table.add_row("all", *map(_cell, results.values()), style="bold")
+        console.print(table)
+        print("In brackets: the 95% interval, and the scored episodes.")
+        for name, result in results.items():
+            if result.blocked or result.unscored:
+                print(f"Left out {name}: {result.blocked} blocked, {result.unscored} unscored.")
+    if summary.steps:
+        drawn = sum(summary.groups.values()) - summary.groups.get("unused", 0)
+        dropped = 1 - summary.groups.get("trained", 0) / max(drawn, 1)
+        took = datetime.timedelta(seconds=round(summary.wall_seconds))
+        print(f"{summary.steps} steps, {summary.episodes} episodes, {took}.", end=" ")
+        print(f"{dropped:.0%} of the groups had nothing to teach.")
+    if summary.stages:
+        busy = ", ".join(f"{name} {share:.0%}" for name, share in summary.stages.busy.items())
+        print(f"Busy: {busy}.\nBottleneck: {summary.stages.bottleneck}. {summary.stages.advice}")
+    print(f"Look at the episodes with: surfrl view {folder}")
+
+
+def _cell(rate: Rate | None) -> str:
+    if rate is None or rate.success_rate is None:
+        return "-"
+    low, high = (round(100 * end) for end in rate.interval)
+    return f"{rate.success_rate:6.1%} ({low}-{high}; {rate.episodes})"

@@ -1,0 +1,94 @@
+"""summary.json."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from pydantic import BaseModel
+
+from surfrl.algorithms.advantages import SUCCESS
+from surfrl.runs.journal import Entry
+from surfrl.v1.episode_pb2 import OUTCOME_BLOCKED, OUTCOME_SCORED
+
+FORMAT = 1
+
+
+class Rate(BaseModel):
+    """Success among the scored episodes. Those without a score are counted beside it."""
+
+    success_rate: float | None
+    episodes: int
+    interval: tuple[float, float]  # Wilson, 95%
+    blocked: int
+    unscored: int
+
+
+class Evaluation(Rate):
+    version: int | None
+    by_site: dict[str, Rate]  # a built-in task is its own site
+    by_difficulty: dict[str, Rate]
+
+
+class Evaluations(BaseModel):
+    before: Evaluation | None = None
+    after: Evaluation | None = None  # also the result of `surfrl eval`
+
+
+class Stages(BaseModel):
+    busy: dict[str, float]  # the share of the time, or of the pages, that each stage was in use
+    episode_time: dict[str, float]  # the share of the episodes' time that went to each stage
+    bottleneck: str
+    advice: str
+
+
+class Summary(BaseModel):
+    format: int = FORMAT
+    run: str
+    status: Literal["running", "finished", "interrupted", "failed"] = "running"
+    reason: str = ""
+    steps: int = 0
+    episodes: int = 0
+    wall_seconds: float = 0
+    eval: Evaluations = Evaluations()
+    groups: dict[str, int] = {}  # by fate
+    retried_episodes: int = 0
+    stages: Stages | None = None
+    judge: dict[str, float] = {}
+    warnings: list[str] = []
+
+
+def wilson(successes: int, count: int) -> tuple[float, float]:
+    if not count:
+        return 0.0, 1.0
+    z = 1.959964
+    centre = (successes + z * z / 2) / (count + z * z)
+    half = z * math.sqrt(successes * (count - successes) / count + z * z / 4) / (count + z * z)
+    return max(0.0, centre - half), min(1.0, centre + half)
+
+
+def rate_of(entries: Sequence[Entry]) -> Rate:
+    scored = [entry.reward >= SUCCESS for entry in entries if entry.outcome == OUTCOME_SCORED]
+    blocked = sum(entry.outcome == OUTCOME_BLOCKED for entry in entries)
+    return Rate(
+        success_rate=sum(scored) / len(scored) if scored else None,
+        episodes=len(scored),
+        interval=wilson(sum(scored), len(scored)),
+        blocked=blocked,
+        unscored=len(entries) - len(scored) - blocked,
+    )
+
+
+def evaluation_of(entries: Sequence[Entry], version: int | None) -> Evaluation:
+    def by(key: Callable[[Entry], str]) -> dict[str, Rate]:
+        parts = defaultdict(list)
+        for entry in entries:
+            parts[key(entry)].append(entry)
+        return {name: rate_of(parts[name]) for name in sorted(parts) if name}
+
+    return Evaluation(
+        **dict(rate_of(entries)),
+        version=version,
+        by_site=by(lambda entry: entry.site),
+        by_difficulty=by(lambda entry: entry.level),
+    )

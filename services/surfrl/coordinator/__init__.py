@@ -1,0 +1,1 @@
+"""The coordinator service: it owns a run, and calls the other four."""

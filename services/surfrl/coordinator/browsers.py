@@ -1,0 +1,212 @@
+"""Leases on pages, spread over the browser nodes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from surfrl.config.schema import Config
+from surfrl.coordinator.stages import Meters
+from surfrl.errors import BusyError, NotFoundError, RunError, SurfrlError, UnreachableError
+from surfrl.rpc.client import Peer
+from surfrl.v1 import browsers_pb2 as pb
+from surfrl.v1.browsers_pb2_grpc import BrowsersServiceStub
+
+_PAUSE_SECONDS = 0.25  # before a full or absent node is asked again
+_RECOUNT_SECONDS = 10
+
+
+class PageLostError(Exception):
+    """The browser failed this episode. That says nothing about the policy."""
+
+
+class Node(Protocol):
+    """One browsers service, or an Omniboxes cluster."""
+
+    address: str
+
+    async def open_lease(self, request: pb.OpenLeaseRequest) -> pb.OpenLeaseResponse: ...
+    async def perform_action(
+        self, request: pb.PerformActionRequest
+    ) -> pb.PerformActionResponse: ...
+    async def read_page(self, request: pb.ReadPageRequest) -> pb.ReadPageResponse: ...
+    async def close_lease(self, request: pb.CloseLeaseRequest) -> pb.CloseLeaseResponse: ...
+    async def get_capacity(self, request: pb.GetCapacityRequest) -> pb.GetCapacityResponse: ...
+    async def close(self) -> None: ...
+
+
+class GrpcNode:
+    def __init__(self, address: str, config: Config) -> None:
+        self.address = address
+        self._peer = Peer("browsers", address, config.rpc)
+        self._stub = BrowsersServiceStub(self._peer.channel)
+        self._patience = config.browsers.step_seconds
+        self._timeout = 2 * config.browsers.step_seconds + 10
+
+    async def open_lease(self, request: pb.OpenLeaseRequest) -> pb.OpenLeaseResponse:
+        return await self._peer.call(
+            self._stub.OpenLease, request, timeout=self._timeout, patience=1
+        )
+
+    async def perform_action(self, request: pb.PerformActionRequest) -> pb.PerformActionResponse:
+        return await self._peer.call(
+            self._stub.PerformAction, request, timeout=self._timeout, patience=self._patience
+        )
+
+    async def read_page(self, request: pb.ReadPageRequest) -> pb.ReadPageResponse:
+        return await self._peer.call(
+            self._stub.ReadPage, request, timeout=self._timeout, patience=self._patience
+        )
+
+    async def close_lease(self, request: pb.CloseLeaseRequest) -> pb.CloseLeaseResponse:
+        return await self._peer.call(self._stub.CloseLease, request, timeout=30, patience=5)
+
+    async def get_capacity(self, request: pb.GetCapacityRequest) -> pb.GetCapacityResponse:
+        return await self._peer.call(self._stub.GetCapacity, request, timeout=10, patience=0)
+
+    async def close(self) -> None:
+        await self._peer.close()
+
+
+@dataclass
+class _Load:
+    node: Node
+    capacity: int = 0
+    leased: int = 0
+    avoid_until: float = 0
+
+
+class Page:
+    """One lease."""
+
+    def __init__(self, node: Node, opened: pb.OpenLeaseResponse, meters: Meters) -> None:
+        self._node, self._lease, self._meters = node, opened.lease, meters
+        self.instruction, self.first = opened.instruction, opened.observation
+        self._actions = 0
+
+    async def act(self, action: pb.Action) -> pb.Observation:
+        self._actions += 1
+        request = pb.PerformActionRequest(
+            request_id=f"{self._lease[-150:]}/{self._actions}", lease=self._lease, action=action
+        )
+        try:
+            with self._meters.browsers:
+                return (await self._node.perform_action(request)).observation
+        except (NotFoundError, RunError, UnreachableError) as error:
+            raise PageLostError(str(error)) from None
+
+    async def read(self, selectors: list[str]) -> pb.ReadPageResponse:
+        request = pb.ReadPageRequest(lease=self._lease, selectors=selectors)
+        try:
+            with self._meters.browsers:
+                return await self._node.read_page(request)
+        except (NotFoundError, RunError, UnreachableError) as error:
+            raise PageLostError(str(error)) from None
+
+
+class Browsers:
+    """Episodes get pages in the order in which they ask."""
+
+    def __init__(self, nodes: Sequence[Node], patience: float, meters: Meters) -> None:
+        self._loads = [_Load(node) for node in nodes]
+        self._patience, self._meters = patience, meters
+        self._free = asyncio.Semaphore(0)
+        self._background: set[asyncio.Task[None]] = set()
+
+    @property
+    def capacity(self) -> int:
+        return sum(load.capacity for load in self._loads)
+
+    async def start(self) -> None:
+        """Waits for the first node. Those that come up later join by themselves."""
+        give_up = time.monotonic() + self._patience
+        while not self.capacity:
+            await self._count()
+            if not self.capacity:
+                await self._pause(give_up)
+        self._background.add(asyncio.create_task(self._keep_counting()))
+
+    async def vacancy(self) -> None:
+        """Returns once every episode that waits for a page has one, and one more is free."""
+        async with self._free:
+            pass
+
+    @contextlib.asynccontextmanager
+    async def lease(self, request: pb.OpenLeaseRequest) -> AsyncIterator[Page]:
+        await self._free.acquire()
+        try:
+            load, opened = await self._open(request)
+        except BaseException:
+            self._free.release()
+            raise
+        try:
+            with self._meters.leases:
+                yield Page(load.node, opened, self._meters)
+        finally:
+            # The episode need not wait for this, and its cancellation must not prevent it.
+            closing = asyncio.create_task(self._release(load, opened.lease))
+            self._background.add(closing)
+            closing.add_done_callback(self._background.discard)
+
+    async def close(self) -> None:
+        if len(self._background) > 1:
+            await asyncio.sleep(_PAUSE_SECONDS)
+        for task in self._background:
+            task.cancel()
+        for load in self._loads:
+            await load.node.close()
+
+    async def _open(self, request: pb.OpenLeaseRequest) -> tuple[_Load, pb.OpenLeaseResponse]:
+        give_up = time.monotonic() + self._patience
+        while True:
+            now = time.monotonic()
+            usable = [each for each in self._loads if each.capacity and each.avoid_until <= now]
+            if not usable:
+                await self._pause(give_up)
+                continue
+            load = min(usable, key=lambda each: each.leased / each.capacity)
+            load.leased += 1
+            try:
+                with self._meters.browsers, self._meters.leases:
+                    return load, await load.node.open_lease(request)
+            except BaseException as error:
+                load.leased -= 1
+                if isinstance(error, NotFoundError | RunError):
+                    raise PageLostError(str(error)) from None
+                if not isinstance(error, BusyError | UnreachableError):
+                    raise
+                absent = isinstance(error, UnreachableError) and len(self._loads) > 1
+                load.avoid_until = time.monotonic() + (5 if absent else _PAUSE_SECONDS)
+                await self._pause(give_up, 0)
+
+    async def _release(self, load: _Load, lease: str) -> None:
+        with contextlib.suppress(SurfrlError):  # the lease then expires
+            await load.node.close_lease(pb.CloseLeaseRequest(lease=lease))
+        load.leased -= 1
+        self._free.release()
+
+    async def _count(self) -> None:
+        async def one(load: _Load) -> None:
+            with contextlib.suppress(UnreachableError):
+                reply = await load.node.get_capacity(pb.GetCapacityRequest())
+                for _ in range(reply.capacity - load.capacity):
+                    self._free.release()
+                load.capacity = max(load.capacity, reply.capacity)
+
+        await asyncio.gather(*map(one, self._loads))
+
+    async def _keep_counting(self) -> None:
+        while True:
+            await asyncio.sleep(_RECOUNT_SECONDS if all(e.capacity for e in self._loads) else 1)
+            with contextlib.suppress(SurfrlError):
+                await self._count()
+
+    async def _pause(self, give_up: float, seconds: float = _PAUSE_SECONDS) -> None:
+        if time.monotonic() > give_up:
+            addresses = ", ".join(load.node.address for load in self._loads)
+            raise UnreachableError(
+                f"No browser node gave a page for {self._patience:g} s ({addresses})."
+            )
+        await asyncio.sleep(seconds)

@@ -1,0 +1,51 @@
+"""From a StartRun request to a run's settings."""
+
+from pathlib import Path
+
+from surfrl.config.loading import build_config, parse_config, read_recipe
+from surfrl.config.schema import Config
+from surfrl.errors import InputError
+from surfrl.v1.coordinator_pb2 import StartRunRequest
+
+
+def requested_config(request: StartRunRequest, own: Config) -> Config:
+    """Where the services are, and how they talk, is always this coordinator's own setting."""
+    if request.recipe:
+        document = read_recipe(request.recipe)
+        document.setdefault("run", {})["dir"] = str(own.run.dir.parent / request.recipe)
+        config = build_config(document, request.overrides)
+    else:
+        config = parse_config(request.config_json or own.model_dump_json(), request.overrides)
+    if config.run.dir != own.run.dir:
+        _confine("run.dir", config.run.dir, own.run.dir.parent)
+    for (key, name), (_, allowed) in zip(_files(config), _files(own), strict=True):
+        for each in set(name) - set(allowed):
+            _confine(key, Path(each), Path.cwd(), own.run.dir.parent)
+    if config.tasks.reward not in (None, own.tasks.reward):
+        raise InputError("tasks.reward runs code, so the coordinator must be started with it.")
+    return config.model_copy(update={"services": own.services, "rpc": own.rpc})
+
+
+def _files(config: Config) -> list[tuple[str, tuple[str, ...]]]:
+    """The settings that may name files."""
+    values = {
+        "tasks.train": config.tasks.train,
+        "tasks.eval": config.tasks.eval,
+        "agent.system_template": config.agent.system_template,
+        "agent.step_template": config.agent.step_template,
+        "eval.run": config.eval.run,
+    }
+    return [
+        (key, value if isinstance(value, tuple) else (str(value),) if value else ())
+        for key, value in values.items()
+    ]
+
+
+def _confine(key: str, path: Path, *roots: Path) -> None:
+    try:
+        resolved = path.expanduser().resolve()
+    except (ValueError, OSError, RuntimeError):
+        raise InputError(f"{key} is no valid path.") from None
+    if not any(resolved.is_relative_to(root.resolve()) for root in roots):
+        places = " or ".join(str(root) for root in roots)
+        raise InputError(f"{key} must lie inside {places} on the coordinator's machine.")
