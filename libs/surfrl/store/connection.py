@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from surfrl.config.rpc import RpcConfig
 from surfrl.errors import BusyError, SurfrlError
 from surfrl.rpc.client import Peer
-from surfrl.store import layout
+from surfrl.store import layout, wire
 from surfrl.v1 import checkpoints_pb2 as pb
 from surfrl.v1.checkpoints_pb2_grpc import CheckpointsServiceStub
 
@@ -26,6 +26,16 @@ class Connection:
         self.peer = Peer("checkpoints", address, rpc)
         self.stub = CheckpointsServiceStub(self.peer.channel)
         self._patience = rpc.patience_seconds
+        self._put_chunk: Any = self.peer.channel.unary_unary(f"/{wire.SERVICE}/PutChunk")
+        self._get_chunk: Any = self.peer.channel.unary_unary(f"/{wire.SERVICE}/GetChunk")
+        wire.reuse_buffers()
+
+    async def put_chunk(self, request: bytes) -> None:
+        await self.put(self._put_chunk, request)
+
+    async def get_chunk(self, request: pb.GetChunkRequest) -> wire.Bytes:
+        reply = await self.peer.call(self._get_chunk, request.SerializeToString())
+        return wire.split(pb.GetChunkResponse, reply)[1]
 
     async def put(self, method: Callable[..., Awaitable[Any]], request: Any) -> None:
         """Sends content, and waits while the service's queue is full."""

@@ -10,8 +10,10 @@ import zstandard
 from numpy.typing import NDArray
 
 from surfrl.errors import DamagedError
+from surfrl.store.wire import Bytes
 
-_LEVEL = 1  # the streams have no repeats to find; all the gain is from entropy coding
+# The streams have only chance repeats, which cost more as matches than under entropy coding.
+_PACKING = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
 def encode(old: bytes, new: bytes) -> bytes:
@@ -22,7 +24,9 @@ def encode(old: bytes, new: bytes) -> bytes:
     steps = (after[where] - before[where]).view(np.int16)
     zigzag = ((steps << 1) ^ (steps >> 15)).view(np.uint16)
     streams = [np.packbits(changed), zigzag.astype(np.uint8), (zigzag >> 8).astype(np.uint8)]
-    packer = zstandard.ZstdCompressor(level=_LEVEL).compressobj(sum(map(len, streams)))
+    packer = zstandard.ZstdCompressor(compression_params=_PACKING).compressobj(
+        sum(map(len, streams))
+    )
     # A block of its own gives each stream its own Huffman table.
     blocks = [
         packer.compress(stream.tobytes()) + packer.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
@@ -31,7 +35,7 @@ def encode(old: bytes, new: bytes) -> bytes:
     return b"".join([*blocks, packer.flush()])
 
 
-def apply(old: bytes, *differences: bytes) -> bytes:
+def apply(old: Bytes, *differences: Bytes) -> bytes:
     """What `old` becomes after each difference in turn."""
     words = _words(old).copy()
     bitmap_bytes = -(-len(words) // 8)
@@ -46,11 +50,11 @@ def apply(old: bytes, *differences: bytes) -> bytes:
     return words.view(np.uint8)[: len(old)].tobytes()
 
 
-def _words(data: bytes) -> NDArray[np.uint16]:
+def _words(data: Bytes) -> NDArray[np.uint16]:
     return np.frombuffer(bytes(data) + b"\0" if len(data) % 2 else data, "<u2")
 
 
-def _unpack(frame: bytes, limit: int) -> bytes:
+def _unpack(frame: Bytes, limit: int) -> bytes:
     try:
         if not 0 <= zstandard.frame_content_size(frame) <= limit:
             raise DamagedError("A difference is larger than its base allows.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from blake3 import blake3
 
 
-def digest_of(data: bytes) -> str:
+def digest_of(data: bytes | memoryview) -> str:
     return blake3(data).hexdigest()
 
 

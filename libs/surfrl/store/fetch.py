@@ -1,6 +1,7 @@
 """Rebuilding the files of a version from chunks, differences and files that are at hand."""
 
 import asyncio
+import errno
 import os
 import shutil
 import uuid
@@ -14,6 +15,7 @@ from surfrl.store import deltas, layout
 from surfrl.store.connection import Connection, in_order, read_span
 from surfrl.store.digests import digest_of_file
 from surfrl.store.layout import CHUNK_BYTES
+from surfrl.store.wire import Bytes
 from surfrl.v1 import checkpoints_pb2 as pb
 
 
@@ -89,33 +91,35 @@ class _Fetch:
     ) -> str:
         """Writes the last file of the chain in one pass, and gives the digest of what it wrote."""
 
-        def write(index: int, parts: list[bytes]) -> bytes:
-            offset = index * CHUNK_BYTES
-            if start:
-                parts.insert(0, read_span(start, offset, CHUNK_BYTES))
-            span = deltas.apply(*parts) if len(parts) > 1 else parts[0]
+        size, hasher = chain[-1].size, blake3()
+
+        def patch(index: int, parts: list[Bytes]) -> Bytes:
+            base = [read_span(start, index * CHUNK_BYTES, CHUNK_BYTES)] if start else []
+            return deltas.apply(*base, *parts)
+
+        async def build(index: int) -> Bytes:
+            parts = [await self._chunk(each, index, unchecked) for each in chain]
+            return await asyncio.to_thread(patch, index, parts) if patched else parts[0]
+
+        def write(offset: int, span: Bytes) -> None:
+            hasher.update(span)
             with target.open("r+b") as output:
                 output.seek(offset)
                 output.write(span)
-            return span
 
-        async def build(index: int) -> bytes:
-            parts = [
-                await self._chunk(each, index, unchecked and len(chain) == 1) for each in chain
-            ]
-            return await asyncio.to_thread(write, index, parts)
-
-        target.write_bytes(b"")
-        hasher = blake3()
-        async with in_order(build, len(chain[-1].chunks)) as spans:
+        patched, offset = chain[-1].HasField("base"), 0
+        unchecked = unchecked and not patched
+        await asyncio.to_thread(_reserve, target, size)
+        async with in_order(build, layout.chunk_count(size)) as spans:
             async for span in spans:
-                await asyncio.to_thread(hasher.update, span)
+                await asyncio.to_thread(write, offset, span)
+                offset += len(span)
         return hasher.hexdigest()
 
-    async def _chunk(self, file: pb.File, index: int, unchecked: bool) -> bytes:
+    async def _chunk(self, file: pb.File, index: int, unchecked: bool) -> Bytes:
         chunk = pb.ChunkId(run=self._version.run, upload=file.upload, digest=file.chunks[index])
-        request = pb.GetChunkRequest(id=chunk, unchecked=unchecked and not file.HasField("base"))
-        return (await self._connection.peer.call(self._connection.stub.GetChunk, request)).data
+        request = pb.GetChunkRequest(id=chunk, unchecked=unchecked)
+        return await self._connection.get_chunk(request)
 
 
 def _digest_if_sized(path: Path, size: int) -> str | None:
@@ -127,3 +131,14 @@ def _link(source: Path, target: Path) -> None:
         os.link(source.resolve(), target)
     except OSError:  # another file system, or one without links
         shutil.copyfile(source, target)
+
+
+def _reserve(path: Path, size: int) -> None:
+    """Makes the file. Taking its space at once is quicker, and finds a full disk at once."""
+    with path.open("wb") as output:
+        if size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(output.fileno(), 0, size)
+            except OSError as error:
+                if error.errno == errno.ENOSPC:
+                    raise

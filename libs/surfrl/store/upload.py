@@ -7,7 +7,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from surfrl.errors import DamagedError, NotFoundError, RunError, UnreachableError
-from surfrl.store import deltas, layout
+from surfrl.store import deltas, layout, wire
 from surfrl.store.connection import Connection, in_order, read_span
 from surfrl.store.digests import digest_of, digest_of_file
 from surfrl.store.layout import CHUNK_BYTES
@@ -83,16 +83,16 @@ async def _send(
             raise RunError(f"{source} changed while it was uploaded.")
         return data
 
-    def prepare(index: int) -> tuple[bytes, pb.PutChunkRequest]:
+    def prepare(index: int) -> tuple[bytes, str, bytes]:
         span = read(path, index)
         data = deltas.encode(read(copy, index), span) if copy else span
         chunk = pb.ChunkId(run=run, upload=upload, digest=digest_of(data))
-        return span, pb.PutChunkRequest(id=chunk, data=data)
+        return span, chunk.digest, wire.join(pb.PutChunkRequest(id=chunk), data)
 
     async def send(index: int) -> tuple[bytes, str]:
-        span, request = await asyncio.to_thread(prepare, index)
-        await connection.put(connection.stub.PutChunk, request)
-        return span, request.id.digest
+        span, digest, request = await asyncio.to_thread(prepare, index)
+        await connection.put_chunk(request)
+        return span, digest
 
     hasher = blake3()
     async with in_order(send, layout.chunk_count(size)) as sent:

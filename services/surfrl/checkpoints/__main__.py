@@ -7,12 +7,10 @@ from pathlib import Path
 
 from surfrl.checkpoints.disk import Disk
 from surfrl.checkpoints.objects import Objects
-from surfrl.checkpoints.server import Checkpoints
+from surfrl.checkpoints.server import Checkpoints, as_service
 from surfrl.config.schema import Config
 from surfrl.rpc.process import run_service
 from surfrl.rpc.server import Service
-from surfrl.store.layout import MAX_BLOB_BYTES
-from surfrl.v1.checkpoints_pb2_grpc import add_CheckpointsServiceServicer_to_server
 
 _THREADS = 64  # they wait on a disk or a bucket; they are started only as needed
 
@@ -23,15 +21,6 @@ def open_objects(url: str) -> Objects:
     from surfrl.checkpoints.bucket import Bucket  # obstore is large, and most runs never need it
 
     return Bucket(url)
-
-
-def as_service(servicer: Checkpoints) -> Service:
-    return Service(
-        "surfrl.v1.CheckpointsService",
-        servicer,
-        add_CheckpointsServiceServicer_to_server,
-        max_request_bytes=MAX_BLOB_BYTES + 2**10,
-    )
 
 
 @contextlib.asynccontextmanager

@@ -11,6 +11,7 @@ from obstore.store import S3Store
 
 from surfrl.checkpoints.objects import Entry
 from surfrl.errors import InputError, RunError, UnreachableError
+from surfrl.store.wire import Bytes
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -55,7 +56,7 @@ class Bucket:
             return bytes(self._store.get(key).bytes())
         return None
 
-    def write(self, key: str, data: bytes, *, durable: bool) -> None:
+    def write(self, key: str, data: Bytes, *, durable: bool) -> None:
         with self._reporting():
             self._store.put(key, data, use_multipart=False)
 

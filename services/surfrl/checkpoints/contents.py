@@ -1,14 +1,17 @@
 """Bytes by digest: blobs, and the chunks of uploads."""
 
 import threading
+import time
 
 from surfrl.checkpoints.objects import Objects
 from surfrl.errors import DamagedError, InputError, NotFoundError
 from surfrl.store import layout
 from surfrl.store.digests import digest_of
+from surfrl.store.wire import Bytes
 from surfrl.v1 import checkpoints_pb2 as pb
 
 _LOCKS = 4096
+_QUICK_SECONDS, _QUICK_PUTS = 0.0005, 8
 _MAX_DAMAGED = 100_000
 
 
@@ -19,12 +22,20 @@ class Blobs:
         self._objects = objects
         # A put must not fall between a removal's look at the blob's age and the removal.
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
+        self._slow_puts = _QUICK_PUTS
+
+    @property
+    def quick(self) -> bool:
+        """Whether a recent put hardly waited: true of a local disk, not of a bucket or NFS."""
+        return self._slow_puts < _QUICK_PUTS
 
     def put(self, run: str, digest: str, data: bytes) -> None:
         key = _blob_key(run, digest)
         _check_arrival(digest, data)
+        start = time.monotonic()
         with self._locks[hash(key) % _LOCKS]:
             self._objects.write(key, data, durable=False)
+        self._slow_puts = 0 if time.monotonic() - start < _QUICK_SECONDS else self._slow_puts + 1
 
     def get(self, run: str, digest: str) -> bytes:
         data = self._objects.read(_blob_key(run, digest))
@@ -53,7 +64,7 @@ class Chunks:
         self._damaged: set[str] = set()  # uploads in which a reader met damage
         self._condemned: set[str] = set()
 
-    def put(self, chunk: pb.ChunkId, data: bytes) -> None:
+    def put(self, chunk: pb.ChunkId, data: Bytes) -> None:
         key = _chunk_key(chunk)
         _check_arrival(chunk.digest, data)
         self._objects.write(key, data, durable=True)
@@ -112,7 +123,7 @@ def _blob_key(run: str, digest: str) -> str:
     return f"{layout.check_run(run)}/blobs/{layout.check_digest(digest)[:2]}/{digest}"
 
 
-def _check_arrival(digest: str, data: bytes) -> None:
+def _check_arrival(digest: str, data: Bytes) -> None:
     if len(data) > layout.MAX_BLOB_BYTES:
         raise InputError(f"A blob or chunk has at most {layout.MAX_BLOB_BYTES} bytes.")
     if digest_of(data) != digest:

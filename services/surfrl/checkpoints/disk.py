@@ -4,12 +4,12 @@ import contextlib
 import errno
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from surfrl.checkpoints.objects import Entry
 from surfrl.errors import DamagedError, InputError, RunError
+from surfrl.store.wire import Bytes
 
 
 class Disk:
@@ -33,12 +33,12 @@ class Disk:
                     raise DamagedError(f"The disk cannot read {self._root / key}.") from None
                 raise
 
-    def write(self, key: str, data: bytes, *, durable: bool) -> None:
+    def write(self, key: str, data: Bytes, *, durable: bool) -> None:
         path = self._root / key
         with self._reporting(key):
             if not durable and _refresh(path, data):
                 return
-            partial = self._root / f"{key.partition('/')[0]}/partial/{uuid.uuid4().hex}"
+            partial = self._root / f"{key.partition('/')[0]}/partial/{os.urandom(16).hex()}"
             try:
                 try:
                     _place(data, partial, path, durable)
@@ -111,7 +111,7 @@ class Disk:
             raise RunError(f"The store cannot use {self._root / key}: {error.strerror}.") from None
 
 
-def _place(data: bytes, partial: Path, path: Path, durable: bool) -> None:
+def _place(data: Bytes, partial: Path, path: Path, durable: bool) -> None:
     with partial.open("wb") as output:
         output.write(data)
         if durable:
@@ -120,7 +120,7 @@ def _place(data: bytes, partial: Path, path: Path, durable: bool) -> None:
     partial.replace(path)
 
 
-def _refresh(path: Path, data: bytes) -> bool:
+def _refresh(path: Path, data: Bytes) -> bool:
     """Marks the file as just written if it holds `data`. Pages repeat, so screenshots do too."""
     try:
         if path.read_bytes() != data:

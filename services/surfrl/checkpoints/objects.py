@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from surfrl.store.wire import Bytes
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -22,7 +24,7 @@ class Objects(Protocol):
     def read(self, key: str) -> bytes | None:
         """The content, or None if there is none."""
 
-    def write(self, key: str, data: bytes, *, durable: bool) -> None:
+    def write(self, key: str, data: Bytes, *, durable: bool) -> None:
         """Replaces the content at once. With `durable`, it survives a power cut after `sync`."""
 
     def sync(self, folder: str) -> None:

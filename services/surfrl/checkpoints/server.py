@@ -1,4 +1,4 @@
-"""The RPCs of the store. The work blocks, so each call runs on a thread."""
+"""The RPCs of the store. The work blocks, so calls run on threads."""
 
 import asyncio
 import math
@@ -7,13 +7,16 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar, TypeVarTuple
 
+import grpc
+
 from surfrl.checkpoints.catalog import Catalog, Version
 from surfrl.checkpoints.contents import Blobs, Chunks
 from surfrl.checkpoints.objects import Objects
 from surfrl.checkpoints.pruning import Pruner
 from surfrl.checkpoints.versions import Versions
 from surfrl.errors import BusyError, InputError
-from surfrl.store import layout
+from surfrl.rpc.server import Service
+from surfrl.store import layout, wire
 from surfrl.v1 import checkpoints_pb2 as pb
 
 Result = TypeVar("Result")
@@ -22,6 +25,8 @@ Arguments = TypeVarTuple("Arguments")
 MAX_QUEUED_BYTES = 512 * 2**20
 _CALL_BYTES = 16 * 2**10  # what a waiting call costs besides its data
 _REMOVALS_AT_ONCE = 8
+_INLINE_BYTES = 2**20
+_RAW = ("PutChunk", "GetChunk")
 
 
 class Checkpoints:
@@ -36,21 +41,25 @@ class Checkpoints:
 
     async def PutBlob(self, request: pb.PutBlobRequest, _: Any) -> pb.PutBlobResponse:
         data = request.data
-        await self._put(len(data), self._blobs.put, request.run, request.digest, data)
+        if self._blobs.quick and len(data) <= _INLINE_BYTES:  # a thread would only add cost
+            self._blobs.put(request.run, request.digest, data)
+        else:
+            await self._put(len(data), self._blobs.put, request.run, request.digest, data)
         return pb.PutBlobResponse()
 
     async def GetBlob(self, request: pb.GetBlobRequest, _: Any) -> pb.GetBlobResponse:
         data = await self._run(self._blobs.get, request.run, request.digest)
         return pb.GetBlobResponse(data=data)
 
-    async def PutChunk(self, request: pb.PutChunkRequest, _: Any) -> pb.PutChunkResponse:
-        data = request.data
+    async def PutChunk(self, raw: bytes, _: Any) -> bytes:
+        request, data = wire.split(pb.PutChunkRequest, raw)
         await self._put(len(data), self._chunks.put, request.id, data)
-        return pb.PutChunkResponse()
+        return pb.PutChunkResponse().SerializeToString()
 
-    async def GetChunk(self, request: pb.GetChunkRequest, _: Any) -> pb.GetChunkResponse:
+    async def GetChunk(self, raw: bytes, _: Any) -> bytes:
+        request = pb.GetChunkRequest.FromString(raw)
         data = await self._run(self._chunks.get, request.id, request.unchecked)
-        return pb.GetChunkResponse(data=data)
+        return wire.join(pb.GetChunkResponse(), data)
 
     async def DropUpload(self, request: pb.DropUploadRequest, _: Any) -> pb.DropUploadResponse:
         await self._run(self._pruner.drop, request.run, request.upload)
@@ -112,3 +121,23 @@ class Checkpoints:
             await self._run(work, *arguments)
         finally:
             self._queued -= size + _CALL_BYTES
+
+
+def as_service(servicer: Checkpoints) -> Service:
+    wire.reuse_buffers()
+    return Service(wire.SERVICE, servicer, _register, layout.MAX_BLOB_BYTES + 2**10)
+
+
+def _register(servicer: Any, server: grpc.aio.Server) -> None:
+    """As the generated function, but the two methods for chunks do their own encoding."""
+    handlers = {
+        method.name: grpc.unary_unary_rpc_method_handler(
+            getattr(servicer, method.name),
+            bytes if method.name in _RAW else getattr(pb, method.input_type.name).FromString,
+            bytes
+            if method.name in _RAW
+            else getattr(pb, method.output_type.name).SerializeToString,
+        )
+        for method in pb.DESCRIPTOR.services_by_name["CheckpointsService"].methods
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, handlers)])
