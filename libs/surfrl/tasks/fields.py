@@ -20,6 +20,7 @@ from surfrl.tasks.task import BUILTIN_PREFIXES, FACT, LEVELS, PART, Expectation,
 MAX_TEXT_CHARS = 20_000
 MAX_FACTS = 200
 _PLAIN_URL = re.compile(r"(https?://)?(?:[\w-]+\.)+[a-z]+(?:[/?#][!-~]*)?", re.ASCII)
+_UNKNOWN = ("", "-", "n/a", "na", "nan", "none", "null", "unknown")
 _NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
 _RUBRIC_SHAPES = "Write text, a list of texts, or a list of {description, facts}."
 
@@ -122,16 +123,21 @@ def _answer(value: object) -> str:
 
 def _level(difficulty: object, facts: int) -> str:
     """A difficulty is a number of facts, so a rubric supplies a missing one."""
-    if type(difficulty) is not int or difficulty < 0:
-        text = text_of(difficulty, "difficulty").lower()
-        if text in LEVELS:
-            return LEVELS[LEVELS.index(text)]
-        if text and not (number := re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text)):
+    if type(difficulty) is int and difficulty >= 0:
+        count = difficulty
+    elif (text := text_of(difficulty, "difficulty").lower()) in LEVELS:
+        return LEVELS[LEVELS.index(text)]
+    else:
+        try:
+            number = 0.0 if text in _UNKNOWN else float(text.replace(",", "."))
+        except ValueError:
+            number = -1.0
+        if number < 0 or not number.is_integer():
             raise InputError(
                 f"difficulty: {_shown(difficulty)} is not easy, medium, hard or a number of facts."
             )
-        difficulty = int(number[1]) if text and number else 0
-    count = difficulty or facts
+        count = int(number)
+    count = count or facts
     return "hard" if count > 6 else "medium" if count > 3 else "easy" if count else ""
 
 

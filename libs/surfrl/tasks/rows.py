@@ -19,7 +19,7 @@ MAX_LINE_CHARS = 2**20
 MAX_DOCUMENT_CHARS = 2**30
 MAX_COLUMNS = 1000
 _TITLE_LINES = 30  # how far down a table's header may be
-_COMMENTS = ("#", "//")
+_COMMENTS = ("#", "//", "```")
 _SPACE = re.compile(r"\s*")
 _WRAPPER = re.compile(r'\{[^\[]{0,4096}?"(?:tasks|data)"\s*:\s*(?=\[)', re.IGNORECASE)
 
@@ -171,7 +171,8 @@ def _header(line: str) -> tuple[str, list[str]] | None:
 
 def _table_rows(lines: Iterator[str], start: int, path: Path) -> Iterator[Row]:
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), start):
-        if line.lstrip().startswith('{"'):  # JSON Lines under a title
+        if line.lstrip().startswith('{"'):
+            yield start, InputError("not valid JSON. If it is a title, start it with #.")
             yield from _json_lines(itertools.chain([line], lines), number, path)
             return
         if (header := _header(line)) and "website" in map(field_of, header[1]):
@@ -205,7 +206,7 @@ def _table_rows(lines: Iterator[str], start: int, path: Path) -> Iterator[Row]:
 def _table_row(names: list[str], cells: list[str], separator: str) -> object:
     if not "".join(cells).strip("\x1a \t\xa0") or cells == names:
         return None
-    if cells[0].startswith("#") and len(cells) < len(names) and not "".join(cells[1:]):
+    if cells[0].startswith(_COMMENTS) and len(cells) < len(names) and not "".join(cells[1:]):
         return None
     if len(cells) > len(names) and "".join(cells[len(names) :]).strip():
         return InputError(
