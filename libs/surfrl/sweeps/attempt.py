@@ -74,6 +74,7 @@ class TrialRunner:
             raise
         sandbox.collect(files)
         self.workload.drop_unchanged(files)
+        self.progress.load(trial, files / self.workload.progress)
         return outcome
 
     def _follow(self, trial: Trial, sandbox: Sandbox, log: TextIO) -> tuple[Status, str]:

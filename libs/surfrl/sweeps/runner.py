@@ -131,8 +131,7 @@ def _earlier(runner: TrialRunner, stamp: dict[str, str]) -> list[Trial]:
                 runner.judge(trial, Status.FINISHED, "")  # the objective may be another one now
         elif trial.status in UNFINISHED or not same_code or trial.conditions != stamp["conditions"]:
             trial = Trial(id=trial.id, params=trial.params)
-        progress = runner.folder.files(trial) / runner.workload.progress
-        if runner.sweep.early_stopping and trial.status not in UNFINISHED and progress.is_file():
-            runner.progress.add(trial, progress.read_bytes())
+        if trial.status not in UNFINISHED:
+            runner.progress.load(trial, runner.folder.files(trial) / runner.workload.progress)
         trials.append(trial)
     return trials

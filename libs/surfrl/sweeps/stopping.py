@@ -5,11 +5,13 @@ import json
 import statistics
 import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from surfrl.sweeps.schema import Sweep
 from surfrl.sweeps.trials import Trial, identity, is_finite
 
 MAX_LINE_BYTES = 2**16
+MAX_FILE_BYTES = 2**26
 
 
 @dataclass
@@ -27,10 +29,12 @@ class Progress:
         default = "success_rate" if sweep.recipe else sweep.objective
         self._metric = (self._rule and self._rule.metric) or default
         self._curves: dict[str, Curve] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add(self, trial: Trial, data: bytes) -> None:
         """Takes more of a trial's progress file. Lines without a step and a value are skipped."""
+        if not self._rule:
+            return
         with self._lock:
             curve = self._curves.setdefault(trial.id, Curve(identity(trial.setting)))
             *lines, rest = (curve.partial_line + data).split(b"\n")
@@ -44,6 +48,13 @@ class Progress:
                 if is_finite(step) and is_finite(value) and [step] >= curve.steps[-1:]:
                     curve.steps.append(step)
                     curve.best.append(max([self._sign * value, *curve.best[-1:]]))
+
+    def load(self, trial: Trial, file: Path) -> None:
+        """Takes the whole file of a trial that has ended, in place of what was relayed."""
+        if self._rule and file.is_file():
+            with self._lock, file.open("rb") as reports:
+                self._curves.pop(trial.id, None)
+                self.add(trial, reports.read(MAX_FILE_BYTES) + b"\n")
 
     def reason_to_stop(self, trial: Trial) -> str | None:
         with self._lock:

@@ -51,7 +51,8 @@ class Tree:
         return ", ".join(sorted(names - {""})[:5])
 
     def signal(self, number: int) -> None:
-        for pid in self.pids:
+        # The first process of a namespace reaches all the others at once, so no fork outruns it.
+        for pid in [-1] if os.getpid() == 1 else self.pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
 

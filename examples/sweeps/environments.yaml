@@ -1,0 +1,10 @@
+# One script on three environments. Their rewards do not compare, so read each row by itself.
+# MountainCar stays at -200 until it has had about 100,000 steps.
+dir: sweeps/environments
+files: [dqn.py]
+requirements: requirements.txt
+command: python dqn.py
+params: {RL_TIMESTEPS: 10000, SEED: 1}
+grid: {GYM_ENV: [CartPole-v1, MountainCar-v0, Acrobot-v1]}
+limits: {cpu: 1, memory: 2Gi, timeout: 10m}
+maximize: mean_reward
