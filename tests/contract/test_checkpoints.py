@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,15 @@ from surfrl.checkpoints import server
 from surfrl.checkpoints.__main__ import open_objects
 from surfrl.checkpoints.pruning import ORPHAN_SECONDS
 from surfrl.config.rpc import RpcConfig
-from surfrl.errors import BusyError, ConflictError, DamagedError, InputError, NotFoundError
+from surfrl.errors import (
+    BusyError,
+    ConflictError,
+    DamagedError,
+    InputError,
+    NotFoundError,
+    RunError,
+    UnreachableError,
+)
 from surfrl.rpc.ports import free_port
 from surfrl.rpc.server import serving
 from surfrl.store import layout
@@ -226,10 +235,14 @@ async def test_a_damaged_chunk_is_named_spares_older_versions_and_can_be_repaire
     assert (await site.store.manifest(version(1))).metadata == {"by": "first"}
 
 
-async def test_nothing_more_is_built_on_a_damaged_base(site):
+@pytest.mark.parametrize("part", ["chunk", "manifest"])
+async def test_nothing_more_is_built_on_a_damaged_base(site, part):
     root = await site.publish(0)
     await site.publish(1, 0)
-    site.damage_chunk(root, "flipped")
+    if part == "chunk":
+        site.damage_chunk(root, "flipped")
+    else:
+        site.damage(f"{RUN}/weights/0.manifest", "flipped")
     with pytest.raises(DamagedError, match="weights version 1"):
         await site.read(1)
     for number, base in [(2, 1), (1, 0)]:
@@ -427,6 +440,17 @@ async def test_a_full_queue_refuses_puts_until_it_has_room(site, monkeypatch):
         await site.store.put_blob(RUN, b"late")
     monkeypatch.setattr(server, "MAX_QUEUED_BYTES", 1)
     assert await site.store.put_blob(RUN, b"late") == digest_of(b"late")
+
+
+@pytest.mark.parametrize("site", ["s3"], indirect=True)
+async def test_a_bucket_that_is_away_is_told_from_one_that_refuses(site):
+    with pytest.raises(RunError, match="refused"):
+        site.objects.write("long/" * 300, b"", durable=False)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        site.objects._store = seaweed.client(f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(UnreachableError, match="s3://"):
+            await site.store.put_blob(RUN, b"pixels")
 
 
 async def test_the_service_process_keeps_its_objects_under_the_prefix(s3):

@@ -60,3 +60,8 @@ def test_a_difference_for_another_length_is_refused():
 def test_a_difference_that_would_unpack_to_a_huge_size_is_refused():
     with pytest.raises(DamagedError, match="larger"):
         deltas.apply(bytes(64), zstandard.compress(bytes(2**24)))
+
+
+def test_a_difference_stored_in_format_1_still_applies():
+    stored = bytes.fromhex("28b52ffd200810000006801800000cff19180000001b00010000")
+    assert deltas.apply(b"old weights, odd.", stored) == b"old weighty, add!"

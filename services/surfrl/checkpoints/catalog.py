@@ -70,7 +70,12 @@ class Catalog:
         stored = self._objects.read(version.key)
         if stored is None:
             raise NotFoundError(f"The store has no {version}.")
-        return manifests.parse(stored, version.id)
+        try:
+            return manifests.parse(stored, version.id)
+        except DamagedError:
+            with self.lock:  # so that nothing more is built on it
+                self._needs.pop(version, None)
+            raise
 
     def write(self, manifest: pb.Manifest) -> None:
         version = Version.of(manifest.id)

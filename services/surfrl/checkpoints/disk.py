@@ -4,12 +4,15 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from surfrl.checkpoints.objects import Entry
 from surfrl.errors import DamagedError, InputError, RunError
 from surfrl.store.wire import Bytes
+
+Result = TypeVar("Result")
 
 
 class Disk:
@@ -40,12 +43,12 @@ class Disk:
                 return
             partial = self._root / f"{key.partition('/')[0]}/partial/{os.urandom(16).hex()}"
             try:
-                try:
-                    _place(data, partial, path, durable)
-                except FileNotFoundError:
-                    partial.parent.mkdir(parents=True, exist_ok=True)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    _place(data, partial, path, durable)
+                with _in_folder(partial, lambda: partial.open("wb")) as output:
+                    output.write(data)
+                    if durable:
+                        output.flush()
+                        os.fsync(output.fileno())
+                _in_folder(path, lambda: partial.replace(path))
             except OSError:
                 partial.unlink(missing_ok=True)
                 raise
@@ -111,13 +114,13 @@ class Disk:
             raise RunError(f"The store cannot use {self._root / key}: {error.strerror}.") from None
 
 
-def _place(data: Bytes, partial: Path, path: Path, durable: bool) -> None:
-    with partial.open("wb") as output:
-        output.write(data)
-        if durable:
-            output.flush()
-            os.fsync(output.fileno())
-    partial.replace(path)
+def _in_folder(path: Path, create: Callable[[], Result]) -> Result:
+    """Makes the folder of `path` only when it turns out to be missing, which is rare."""
+    try:
+        return create()
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return create()
 
 
 def _refresh(path: Path, data: Bytes) -> bool:

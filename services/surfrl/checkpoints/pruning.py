@@ -1,10 +1,10 @@
 """Removing what no version, reader or writer needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from surfrl.checkpoints.catalog import Catalog, Version
 from surfrl.checkpoints.contents import Chunks
-from surfrl.checkpoints.objects import Objects
+from surfrl.checkpoints.objects import Entry, Objects
 from surfrl.errors import InputError
 from surfrl.store import layout
 
@@ -53,8 +53,9 @@ class Pruner:
         abandoned = set()
         for upload in set(self._objects.folders(f"{run}/uploads")) - known:
             folder = f"{run}/uploads/{upload}"
+            chunks = self._objects.entries(folder)
             # An empty folder may be about to get its first chunk, so its own age counts.
-            entries = self._objects.entries(folder) or [self._objects.stat(folder)]
+            entries: Sequence[Entry | None] = chunks or [self._objects.stat(folder)]
             if all(entry and entry.written < now - ORPHAN_SECONDS for entry in entries):
                 abandoned.add(upload)
         return abandoned
