@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ _CREDENTIALS = (
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
     "AWS_METADATA_ENDPOINT",
 )
+_REFUSAL = re.compile(r"status code: (?!408|429)(4\d\d|507)")  # 408 and 429 pass with time
 
 
 class Bucket:
@@ -98,7 +100,7 @@ class Bucket:
         except (exceptions.BaseError, OSError) as error:
             text = _summary(error)
             # obstore gives a refusal and an outage the same type; the status tells them apart.
-            refused = "status code: 4" in text or "status code: 507" in text
+            refused = _REFUSAL.search(str(error))
             if isinstance(error, exceptions.GenericError) and not refused:
                 raise UnreachableError(f"{self._url} does not answer. {text}") from None
             raise RunError(f"{self._url} refused a request. {text}") from None
