@@ -1,10 +1,12 @@
 """The browsers service."""
 
+import os
 from pathlib import Path
 
 from pydantic import Field, IPvAnyNetwork
 
 from surfrl.config.section import Section
+from surfrl.errors import InputError
 
 
 class BrowsersConfig(Section):
@@ -28,3 +30,14 @@ class BrowsersConfig(Section):
     """Also serve the Omniboxes HTTP API on this port, with the key in `CPU_CLUSTER_TOKEN`."""
     omniboxes_url: str | None = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
     """An Omniboxes cluster, as `http://host:7000`, to use in place of the browsers service."""
+
+
+def cluster_key() -> str:
+    """The key of the Omniboxes API, for serving it and for calling it."""
+    key = os.environ.get("CPU_CLUSTER_TOKEN", "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise InputError(
+            "The Omniboxes API needs a key. Set CPU_CLUSTER_TOKEN to the same printable ASCII "
+            "secret for the server and its clients."
+        )
+    return key

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from surfrl.browsers.leases import leasing
 from surfrl.browsers.server import BrowsersServicer
+from surfrl.config.browsers import cluster_key
 from surfrl.config.schema import Config
 from surfrl.rpc.process import run_service
 from surfrl.rpc.server import Service
@@ -19,7 +20,13 @@ async def open_service(config: Config) -> AsyncIterator[Service]:
         if config.services.checkpoints:
             store = Store(config.services.checkpoints, config.rpc)
             stack.push_async_callback(store.close)
+        key = cluster_key() if config.browsers.omniboxes_port else ""
         leases = await stack.enter_async_context(leasing(config.browsers))
+        if key:
+            # Only here, as aiohttp is slow to import.
+            from surfrl.browsers.omniboxes import serving_omniboxes
+
+            await stack.enter_async_context(serving_omniboxes(leases, config, key))
         yield Service(
             "surfrl.v1.BrowsersService",
             BrowsersServicer(leases, store, config.browsers.pages),

@@ -21,14 +21,20 @@ _KEYS = {
     **{name.lower(): name for name in [*_KEY_NAMES.split(), "Space", "Tab"]},
     **{f"f{number}": f"F{number}" for number in range(1, 13)},
     **{f"{arrow}{way}": f"Arrow{way.title()}" for way in _DIRECTIONS for arrow in ("", "arrow")},
-    **{"ctrl": "Control", "cmd": "Meta", "command": "Meta", "win": "Meta", "super": "Meta"},
-    **{"option": "Alt", "return": "Enter", "esc": "Escape", "del": "Delete"},
+    "ctrl": "Control",
+    "cmd": "Meta",
+    "command": "Meta",
+    "win": "Meta",
+    "super": "Meta",
+    "option": "Alt",
+    "return": "Enter",
+    "esc": "Escape",
+    "del": "Delete",
 }
 
 
-async def perform(tab: Tab, action: pb.Action, targets: Sequence[Target]) -> None:
+async def perform(tab: Tab, action: pb.Action, point: Point | None) -> None:
     """Clicks, hovers, types, scrolls or presses. Raises Mistake where the action makes no sense."""
-    point = locate(action, targets, tab.size)
     if action.kind == pb.ACTION_KIND_TYPE:
         await type_text(tab, point, action.text, enter=action.press_enter, replace=True)
     elif action.kind == pb.ACTION_KIND_SCROLL:

@@ -84,6 +84,7 @@ class _Host:
 
     def _crash(self, _: Page) -> None:
         self.crashed = True
+        self._closing = asyncio.create_task(self.tab.page.close())  # fails the calls that wait
 
 
 class BuiltinPages:
@@ -161,7 +162,8 @@ class BuiltinSession:
             if action.kind == pb.ACTION_KIND_WAIT:
                 milliseconds = [1000 * min(action.seconds, _MAX_WAIT_SECONDS)]
             else:
-                await actions.perform(self.tab, action, self._view.targets)
+                point = actions.locate(action, self._view.targets, SIZE)
+                await actions.perform(self.tab, action, point)
         except Mistake as mistake:
             notice = str(mistake)
         seen = await self.tab.call("look", *milliseconds)

@@ -22,6 +22,7 @@ _FLAGS = [
     "--disable-domain-reliability",
     "--disable-sync",
     "--no-pings",
+    "--disable-auto-reload",
     # Nothing may go around the proxy of the address guard: no UDP, no names resolved here.
     "--disable-quic",
     "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
@@ -64,7 +65,12 @@ class Chromium:
 
     @property
     def alive(self) -> bool:
-        return self.browser.is_connected() and self._process.is_running()
+        try:
+            own = (self._process, self._driver_process)
+            running = all(p and p.status() != psutil.STATUS_ZOMBIE for p in own)
+        except psutil.Error:
+            return False
+        return running and self.browser.is_connected()
 
     def memory_mib(self) -> float:
         """The memory that the driver and Chromium's processes do not share."""

@@ -30,6 +30,10 @@ class Lease:
     session: Session | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
+    @property
+    def expired(self) -> bool:
+        return self.expires < time.monotonic() and not self.lock.locked()
+
 
 class Leases:
     def __init__(self, pool: Pool, config: BrowsersConfig) -> None:
@@ -46,8 +50,9 @@ class Leases:
             generation = lease.generation = await self._pool.current()
             generation.users += 1
             async with self._deadline(lease):
-                assert builtin
-                lease.session = await generation.builtin.session(builtin)
+                lease.session = await (
+                    generation.builtin.session(builtin) if builtin else generation.web.session()
+                )
         except BaseException:
             self.end(lease, broken=True)
             raise
@@ -55,7 +60,7 @@ class Leases:
 
     def find(self, lease_id: str) -> Lease:
         lease = self.held.get(lease_id)
-        if lease is None or (lease.expires < time.monotonic() and not lease.lock.locked()):
+        if lease is None or lease.expired:
             raise NotFoundError("The lease has ended or expired.")
         return lease
 
@@ -109,7 +114,7 @@ class Leases:
         while True:
             await asyncio.sleep(min(_SWEEP_SECONDS, self._config.lease_seconds))
             for lease in list(self.held.values()):
-                if lease.expires < time.monotonic() and not lease.lock.locked():
+                if lease.expired:
                     log.info("lease expired", lease=lease.id)
                     self.end(lease)
             await self._pool.recycle()

@@ -8,6 +8,7 @@ import structlog
 from surfrl.browsers.builtin import BuiltinPages
 from surfrl.browsers.chromium import Chromium
 from surfrl.browsers.session import Session
+from surfrl.browsers.web import WebPages
 from surfrl.chromium import find_chromium
 from surfrl.config.browsers import BrowsersConfig
 
@@ -22,11 +23,13 @@ class Generation:
     def __init__(self, chromium: Chromium, config: BrowsersConfig) -> None:
         self.chromium = chromium
         self.builtin = BuiltinPages(chromium.browser)
+        self.web = WebPages(chromium.browser, config)
         self.users = 0
         self.retired = False
 
     async def close(self) -> None:
         await self.chromium.close()
+        await self.web.close()
 
 
 class Pool:
@@ -49,10 +52,10 @@ class Pool:
 
     async def release(self, generation: Generation, session: Session | None, broken: bool) -> None:
         try:
-            if session is not None and generation.chromium.alive:
+            if session is not None:
                 await asyncio.wait_for(session.close(broken), _CLOSE_SECONDS)
         except Exception as error:
-            log.warning("replacing Chromium, as a page did not close", cause=repr(error))
+            log.warning("replacing Chromium, as a page did not close", cause=type(error).__name__)
             generation.retired = True
         finally:
             generation.users -= 1

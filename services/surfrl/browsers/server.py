@@ -55,9 +55,11 @@ class BrowsersServicer(BrowsersServiceServicer):
                 "This browsers service has nowhere to put screenshots. "
                 "Start it with services.checkpoints=HOST:PORT."
             )
-        builtin.check_page(request.website)
+        on_the_web = request.website.lower().startswith(("http://", "https://"))
+        if not on_the_web:
+            builtin.check_page(request.website)
         lease = Lease(run=request.run, marks=request.marks)
-        await self._leases.open(lease, request.website)
+        await self._leases.open(lease, None if on_the_web else request.website)
         try:
             async with self._leases.using(lease) as session:
                 view = await session.start(request.website, request.seed)

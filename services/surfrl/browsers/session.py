@@ -22,6 +22,7 @@ class Target(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
+    index: int | None  # in the top document's own list; none for an element in a frame
     role: _Line
     name: _Line
     value: _Line

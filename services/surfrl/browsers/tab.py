@@ -27,6 +27,11 @@ def script(*extras: str) -> str:
     return "(() => {\n" + "\n".join((folder / f"{n}.js").read_text() for n in names) + "\n})()"
 
 
+def stringify(expression: str) -> str:
+    """JavaScript for a value's JSON, ignoring the toJSON that old libraries put on arrays."""
+    return f"JSON.stringify({expression} ?? null, function (key) {{ return this[key]; }})"
+
+
 def decode(text: str) -> Any:
     """Parses JSON.stringify's output. It escapes only lone surrogates, which UTF-8 cannot hold."""
     return json.loads(_SURROGATES.sub(lambda match: match[1] or "\ufffd", text))
@@ -43,14 +48,15 @@ class Tab:
 
     async def call(self, function: str, *arguments: object) -> Any:
         """Calls a function of the page. Arguments and result travel as JSON."""
-        source = f"(async () => JSON.stringify(await {function}(...{json.dumps(arguments)})))()"
+        result = f"await {function}(...{json.dumps(arguments)})"
+        source = f"(async () => {stringify(result)})()"
         reply = await self.devtools.send(
             "Runtime.evaluate", {"expression": source, "awaitPromise": True}
         )
         if "exceptionDetails" in reply:
             cause = str(reply["result"].get("description", "")).partition("\n")[0]
             raise ScriptError(f"A script failed in the page: {cause[:200]}")
-        return decode(reply["result"].get("value", "null"))
+        return decode(reply["result"]["value"])
 
     async def screenshot(self) -> bytes:
         reply = await self.devtools.send(

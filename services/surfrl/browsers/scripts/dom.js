@@ -6,6 +6,7 @@ Object.defineProperty(window, "surfrl", { value: surfrl, writable: true });
 const CLICK_EVENTS = new Set(["click", "mousedown", "mouseup", "pointerdown", "dblclick"]);
 const listening = new WeakSet();
 const shadows = new WeakMap();
+const shadowWatchers = [];
 const { addEventListener: listen } = EventTarget.prototype;
 const { attachShadow } = Element.prototype;
 
@@ -16,6 +17,7 @@ EventTarget.prototype.addEventListener = function addEventListener(type) {
 Element.prototype.attachShadow = function (options) {
   const root = attachShadow.call(this, options);
   shadows.set(this, root);
+  for (const watcher of shadowWatchers) watcher(root);
   return root;
 };
 
@@ -26,7 +28,12 @@ const oneLine = (text, limit) =>
 
 function childrenOf(element) {
   const slotted = element.localName === "slot" ? element.assignedElements() : [];
-  return slotted.length ? slotted : (shadowOf(element) ?? element).children;
+  if (slotted.length) return slotted;
+  // Not `.children`, which on a form is the field of that name if it has one.
+  const children = [];
+  let child = (shadowOf(element) ?? element).firstElementChild;
+  for (; child; child = child.nextElementSibling) children.push(child);
+  return children;
 }
 
 function elementAt(x, y) {

@@ -65,8 +65,10 @@ function resolve(outer, inside) {
   const twin = inside.find((target) => target.name === outer.name);
   if (!twin) return [outer, ...inside];
   if (reason !== "markup" || isField(twin.element)) return inside;
-  // The outer one says what it is; the inner one is where the click must land.
-  return [{ ...outer, point: twin.point }, ...inside.filter((target) => target !== twin)];
+  // They are one thing, and the click must land on the inner one.
+  const role = twin.reason === "markup" && twin.role !== "link" ? twin.role : outer.role;
+  const merged = { ...outer, role, point: twin.point, twin: twin.twin ?? twin.element };
+  return [merged, ...inside.filter((target) => target !== twin)];
 }
 
 function collect(element, budget) {
@@ -82,19 +84,39 @@ function collect(element, budget) {
   return kept;
 }
 
+let lastListed = [];
+
 surfrl.targets = () => {
   if (!document.documentElement) return [];
   const found = collect(document.documentElement, { visits: MAX_VISITS, targets: MAX_TARGETS });
   const listed = new Set(found.map((target) => target.element));
   // A label stands in for its control only where the control is hidden.
-  return found
-    .filter(({ control }) => !listed.has(control))
-    .map(({ element, control, role, name, box, point }) => ({
-      role, name, point, ...box,
-      value: oneLine(stateOf(control ?? element, role), MAX_NAME),
-      tag: element.localName,
-      scrolls: scrolls(element, true),
-    }));
+  lastListed = found.filter(({ control }) => !listed.has(control));
+  return lastListed.map(({ element, control, role, name, box, point }, index) => ({
+    index, role, name, point, ...box,
+    value: oneLine(stateOf(control ?? element, role), MAX_NAME),
+    tag: element.localName.replace("surfrl-", "").slice(0, MAX_NAME),
+    scrolls: scrolls(element, true),
+  }));
+};
+
+// Where a listed target is now, as pages move while the policy thinks. Null if it is gone.
+surfrl.aim = (index) => {
+  if (!lastListed[index]) return null;
+  const { element, twin, role, name } = lastListed[index];
+  if (!element.isConnected) {
+    // A page that renders again puts an equal element in its place.
+    const found = collect(document.documentElement, { visits: MAX_VISITS, targets: MAX_TARGETS });
+    const equal = found.filter((target) => target.role === role && target.name === name);
+    const [x, y] = lastListed[index].point;
+    const stayed = equal.find(({ point }) => Math.hypot(point[0] - x, point[1] - y) < 4);
+    return (equal.length === 1 ? equal[0] : stayed)?.point ?? null;
+  }
+  const others = new Set(lastListed.map((target) => target.element));
+  if (!reach(twin ?? element, others)) {
+    element.scrollIntoView({ block: "nearest", behavior: "instant" });
+  }
+  return reach(twin ?? element, others)?.point ?? null;
 };
 
 // Moves the targets of a frame into this document, dropping those that it hides.
@@ -107,6 +129,7 @@ surfrl.adopt = (frame, targets) => {
   return targets
     .map(({ x, y, width, height, point, ...rest }) => ({
       ...rest,
+      index: null,
       ...clip(new DOMRect(left + scale * x, top + scale * y, scale * width, scale * height)),
       point: [left + scale * point[0], top + scale * point[1]],
     }))
