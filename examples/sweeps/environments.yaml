@@ -1,5 +1,5 @@
 # One script on three environments. Their rewards do not compare, so read each row by itself.
-# MountainCar stays at -200 until it has had about 100,000 steps.
+# MountainCar needs many more steps than these before it rises above -200.
 dir: sweeps/environments
 files: [dqn.py]
 requirements: requirements.txt

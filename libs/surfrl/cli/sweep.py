@@ -1,7 +1,9 @@
 """`surfrl sweep`."""
 
 import argparse
+import io
 import signal
+import sys
 
 from surfrl.errors import RunError
 from surfrl.sweeps import load_sweep, run_sweep
@@ -10,6 +12,8 @@ from surfrl.sweeps.trials import UNFINISHED
 
 def run(arguments: argparse.Namespace) -> int:
     sweep = load_sweep(arguments.file, arguments.overrides)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # trials print what they like, in any locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         results = run_sweep(sweep)

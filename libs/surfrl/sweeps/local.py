@@ -1,5 +1,6 @@
 """Sandboxes on this machine, made of namespaces by bubblewrap."""
 
+import compileall
 import contextlib
 import os
 import shlex
@@ -93,6 +94,7 @@ class LocalBackend:
         self._view += mounts.system_arguments(sweep.network)
         self._view += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm"]
         self._check()
+        compileall.compile_dir(GUEST, quiet=2)  # read-only in a sandbox, it would compile each time
         shown = [*mounts.interpreter(), *(path.expanduser().resolve() for path in sweep.read_only)]
         if requirements:
             self._python = local_environment(requirements, say) / "bin" / "python"

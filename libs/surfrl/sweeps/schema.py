@@ -31,9 +31,9 @@ class Limits(Section):
     """Cores, as in 2, 0.5 or 500m."""
     memory: Bytes = 4 * 2**30
     """As in 512Mi or 2Gi."""
-    gpus: int = Field(0, ge=0, le=64)
+    gpus: int = Field(default=0, ge=0, le=64)
     """Whole GPUs."""
-    processes: int = Field(1024, ge=2, le=100_000)
+    processes: int = Field(default=1024, ge=2, le=100_000)
     """Processes and threads at once."""
     timeout: Seconds = 24 * 3600
     """As in 90s, 10m or 1h30m."""
@@ -46,7 +46,7 @@ class Budget(Section):
     """Cores."""
     memory: Bytes | None = None
     """As in 32Gi."""
-    gpus: int | None = Field(None, ge=0, le=100_000)
+    gpus: int | None = Field(default=None, ge=0, le=100_000)
     """Whole GPUs."""
 
 
@@ -72,7 +72,7 @@ class Search(Section):
     """`optuna` proposes points with TPE, from the results so far."""
     samples: int = Field(ge=1, le=1000)
     """The number of points."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     """Seeds the draws."""
     space: dict[str, Range | Annotated[list[JsonValue], Field(min_length=1)]] = Field(min_length=1)
     """For each parameter, a list of choices or a range."""
@@ -96,9 +96,9 @@ class EarlyStopping(Section):
 
     metric: str | None = None
     """The key in the progress lines. By default the objective, or `success_rate` for a recipe."""
-    after_step: float = Field(0, ge=0)
+    after_step: float = Field(default=0, ge=0)
     """No trial is stopped before it reports this step."""
-    min_trials: int = Field(3, ge=1, le=MAX_TRIALS)
+    min_trials: int = Field(default=3, ge=1, le=MAX_TRIALS)
     """How many trials of other settings must have got as far."""
 
 
@@ -107,9 +107,9 @@ class Sweep(Section):
 
     dir: Path
     """Where results go. A sweep on an existing folder runs what is unfinished."""
-    command: str | None = Field(None, pattern=r"\S", max_length=30_000)
+    command: str | None = Field(default=None, pattern=r"\S", max_length=30_000)
     """A shell command. It receives the parameters as environment variables."""
-    recipe: str | None = Field(None, min_length=1)
+    recipe: str | None = Field(default=None, min_length=1)
     """In place of a command: a surfrl recipe or settings file. Parameters are its overrides."""
     source: Path = Path()
     """Where `files`, `requirements` and `recipe` are found. By default the sweep file's folder."""
@@ -123,9 +123,9 @@ class Sweep(Section):
     """Every combination of these values runs."""
     search: Search | None = None
     """Random or Optuna search."""
-    maximize: str | None = Field(None, min_length=1)
+    maximize: str | None = Field(default=None, min_length=1)
     """A key of the summary. By default `mean_reward`, or `eval.after.success_rate` for a recipe."""
-    minimize: str | None = Field(None, min_length=1)
+    minimize: str | None = Field(default=None, min_length=1)
     """In place of `maximize`."""
     early_stopping: EarlyStopping | None = None
     """Ends weak trials that report progress."""
@@ -141,7 +141,7 @@ class Sweep(Section):
     """Names of environment variables to pass on, such as HF_TOKEN."""
     read_only: list[Path] = Field(default_factory=list)
     """Local sandboxes: folders to show at their own path, such as data or a model."""
-    image: str = Field("python:3.11-slim", min_length=1)
+    image: str = Field(default="python:3.11-slim", min_length=1)
     """OpenSandbox: the container image. It needs `python3`, 3.9 or newer."""
     ports: list[Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=list)
     """OpenSandbox: ports of each trial to expose."""
