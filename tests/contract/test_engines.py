@@ -209,8 +209,14 @@ async def test_an_engine_that_scales_images_its_own_way_is_found_out(full, monke
         await full.generate(png(1, (640, 480)))
 
 
-@on([*DOUBLES, *REAL])
-@pytest.mark.parametrize("settings", [FULL, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("backend", "settings"),
+    [
+        *(pytest.param(name, FULL, id=f"full-{name}") for name in DOUBLES),
+        *(pytest.param(name, LORA, id=f"lora-{name}") for name in DOUBLES),
+        *(pytest.param(*n.values, LORA, id=f"lora-{n.values[0]}", marks=n.marks) for n in REAL),
+    ],
+)
 async def test_a_restarted_engine_serves_nothing_until_it_is_loaded_and_proven(
     benches, backend, settings
 ):

@@ -19,6 +19,15 @@ for _name in (
     torch.library.define(f"sgl_kernel::{_name}_cpu", "(Tensor x) -> Tensor")
 
 
+def _unpinned(make):
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+
+# Its adapters ask for pinned memory, which only a driver can give.
+torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+torch.Tensor.pin_memory = lambda self: self
+
+
 def _absent(name):
     if name.startswith("__"):
         raise AttributeError(name)

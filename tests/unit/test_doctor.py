@@ -11,7 +11,7 @@ from surfrl.config.loading import load_config
 from surfrl.doctor import capacity, memory, software
 from surfrl.doctor.combinations import TESTED, known_faults
 from surfrl.doctor.environments import Environment, read_environment
-from surfrl.doctor.gpus import Gpu, find_gpus
+from surfrl.doctor.gpus import Gpu, find_gpus, gpu_variables
 from surfrl.errors import InputError
 
 EIGHT_B = memory.KNOWN_SHAPES["Qwen/Qwen3-VL-8B-Instruct"]
@@ -111,6 +111,21 @@ def test_gpus_are_read_from_the_driver_and_filtered_like_cuda_does(tmp_path, mon
     for visible, indices in (("1,0", [1, 0]), ("GPU-b", [1]), ("", [])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert [gpu.index for gpu in find_gpus()] == indices
+
+
+@pytest.mark.parametrize(
+    ("count", "overrides", "shares"),
+    [
+        (8, ["learner.ranks=4", "inference.tensor_parallel=2"], ["0,1,2,3", "4,5", "6,7"]),
+        (1, [], ["0", "0", "0"]),
+        (0, [], [None, None, None]),
+    ],
+)
+def test_gpus_are_shared_out_among_the_learner_and_the_replicas(count, overrides, shares):
+    config = load_config(None, ["inference.engine=sglang", *overrides])
+    processes = [("learner", 0), ("inference", 0), ("inference", 1), ("browsers", 0)]
+    given = [gpu_variables(config, *each, gpus(count)) for each in processes]
+    assert [each.get("CUDA_VISIBLE_DEVICES") for each in given] == [*shares, None]
 
 
 def test_the_parameter_count_is_close_to_a_real_models():

@@ -56,10 +56,6 @@ class InferenceConfig(Section):
             raise ValueError("inference.transfer=broadcast needs inference.engine=sglang")
         return self
 
-    @property
-    def gpus_per_replica(self) -> int:
-        return self.tensor_parallel
-
     def engine_python(self) -> Path:
         if self.python:
             return self.python.expanduser()

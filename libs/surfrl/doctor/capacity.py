@@ -10,7 +10,7 @@ import psutil
 
 from surfrl.config.schema import Config
 from surfrl.doctor import memory
-from surfrl.doctor.findings import GIB, Finding, gib
+from surfrl.doctor.findings import GIB, Finding, Level, gib
 from surfrl.doctor.gpus import Gpu
 from surfrl.doctor.memory import Shape
 
@@ -32,7 +32,7 @@ def check_gpus(config: Config, shape: Shape | None, gpus: Sequence[Gpu]) -> Iter
     size = min(gpu.memory for gpu in gpus)
     yield Finding("ok", "gpus", f"{len(gpus)} × {gpus[0].name}, {gib(size)}")
     if min(gpu.capability for gpu in gpus) < 8 and config.model.dtype != "float32":
-        level = "warning" if config.model.dtype == "auto" else "error"
+        level: Level = "warning" if config.model.dtype == "auto" else "error"
         yield Finding(level, "gpus", "these have no bfloat16", "set model.dtype=float32")
     if ranks + serving > len(gpus):
         # The embedded engine takes only what it needs, whereas the others fill their GPUs.

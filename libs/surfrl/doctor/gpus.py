@@ -2,7 +2,10 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from surfrl.config.schema import Config
 
 _FIELDS = "index,uuid,memory.total,compute_cap,driver_version,name"
 
@@ -34,6 +37,22 @@ def find_gpus() -> list[Gpu]:
         for gpu in gpus
         if wanted == str(gpu.index) or (wanted.startswith("GPU-") and gpu.uuid.startswith(wanted))
     ]
+
+
+def gpu_variables(config: Config, service: str, index: int, gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The environment that gives the learner the first GPUs, and each replica its share of the
+    rest. With too few, replicas take turns on what is left, or share the learner's."""
+    if service not in ("learner", "inference") or not gpus:
+        return {}
+    ranks = 0 if config.services.learner else config.learner.ranks
+    rest, each = gpus[ranks:] or gpus, config.inference.tensor_parallel
+    own = [rest[(index * each + n) % len(rest)] for n in range(min(each, len(rest)))]
+    chosen = gpus[:ranks] if service == "learner" else own
+    # CUDA numbers GPUs by speed unless it is told to follow nvidia-smi.
+    return {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in chosen),
+    }
 
 
 def _parse(line: str) -> Gpu:

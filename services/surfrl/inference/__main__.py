@@ -18,9 +18,13 @@ from surfrl.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 
 
 def make_engine(config: Config, processor: Processor) -> Engine:
-    engines = {"embedded": EmbeddedEngine, "sglang": SglangEngine, "vllm": VllmEngine}
-    engine: Engine = engines[config.inference.engine](config, processor)
-    return engine
+    match config.inference.engine:
+        case "embedded":
+            return EmbeddedEngine(config, processor)
+        case "sglang":
+            return SglangEngine(config, processor)
+        case "vllm":
+            return VllmEngine(config, processor)
 
 
 @contextlib.asynccontextmanager

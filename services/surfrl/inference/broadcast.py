@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from safetensors import safe_open
 
 from surfrl.config.schema import Config
 from surfrl.inference.endpoint import Endpoint, EndpointError
+
+dist: Any = torch.distributed  # its stores and groups come from C++, without types
 
 _BUCKET_BYTES = 2**29  # the engine holds one bucket beside its weights
 _TIMEOUT = timedelta(minutes=2)
@@ -72,7 +73,7 @@ async def broadcast_weights(server: Endpoint, folder: Path, config: Config) -> N
 
 
 def _join(store: Any, name: str, host: str, size: int) -> Any:
-    gloo: Any = dist.ProcessGroupGloo  # type: ignore[attr-defined]
+    gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=host)], _TIMEOUT
     for prefix in (name, f"{name}/", "cpu/"):  # SGLang's own, then the two that torch adds

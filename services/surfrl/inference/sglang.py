@@ -119,5 +119,5 @@ class SglangEngine(ExternalEngine):
         """SGLang lets a grammar end with any of the model's end tokens, the learner with one."""
         file = self.processor.folder / "generation_config.json"
         listed = json.loads(file.read_text()).get("eos_token_id") if file.exists() else None
-        ends = set(listed) if isinstance(listed, list) else {listed}
-        return sorted(ends - {None, self.processor.end_id})
+        ends = listed if isinstance(listed, list) else [listed]
+        return [end for end in ends if end is not None and end != self.processor.end_id]
