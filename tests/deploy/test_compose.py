@@ -1,0 +1,173 @@
+from pathlib import Path
+
+import pytest
+
+from surfrl.cli.main import parser
+from surfrl.config.loading import load_config
+from tests.deploy.checkout import ROOT
+
+ALWAYS = {"coordinator", "checkpoints", "browsers"}
+
+
+def settings_of(service):
+    arguments, rest = parser().parse_known_args(service["command"])
+    return load_config(arguments.config, [*arguments.overrides, *rest])
+
+
+def gpus_of(service):
+    [device] = service["deploy"]["resources"]["reservations"]["devices"]
+    return [int(each) for each in device["device_ids"]]
+
+
+@pytest.mark.parametrize(
+    ("profile", "added"),
+    [
+        ("cpu", {"inference-cpu", "learner-cpu"}),
+        ("gpu", {"inference-gpu", "learner-gpu"}),
+        ("viewer", {"viewer"}),
+        ("observability", {"collector", "jaeger", "prometheus", "grafana"}),
+    ],
+)
+def test_compose_accepts_each_profile(checkout, profile, added):
+    services = checkout.services(profile, SURFRL_TOKEN="secret")
+    assert set(services) == ALWAYS | added
+    for service in services.values():
+        assert service["restart"] == "unless-stopped"
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+        assert "secret" not in str(service.get("command"))
+        for volume in service.get("volumes", []):
+            if volume["type"] == "bind":
+                assert (ROOT / Path(volume["source"]).relative_to(checkout.root)).exists()
+        if "build" in service:
+            assert f" AS {service['build']['target']}\n" in (ROOT / "docker/Dockerfile").read_text()
+            assert settings_of(service).rpc.host == "0.0.0.0"
+
+
+def test_up_waits_for_health_then_trains_and_says_where_to_watch(checkout):
+    result = checkout.make("up")
+    assert "http://127.0.0.1:7100" in result.stdout
+    assert checkout.calls()[-3:] == [
+        "compose up --detach --wait --remove-orphans",
+        "compose exec -T coordinator surfrl run start 127.0.0.1:7101",
+        "compose up --detach --wait --remove-orphans viewer",
+    ]
+    services = checkout.services()
+    assert set(services) == ALWAYS | {"inference-cpu", "learner-cpu"}
+    token = services["learner-cpu"]["environment"]["SURFRL_TOKEN"]
+    assert len(token) == 48
+    assert token not in result.stdout + result.stderr + "".join(checkout.calls())
+    assert checkout.env_file.stat().st_mode & 0o077 == 0
+
+
+def test_a_second_up_keeps_the_token_the_choices_and_the_users_keys(checkout):
+    checkout.env_file.write_text("GEMINI_API_KEY=mine")
+    first = checkout.up(RECIPE="smoke", SETTINGS='run.steps=7 "tasks.train=[a/b, c/d]"')
+    assert checkout.up() == first
+    assert first["coordinator"]["environment"]["GEMINI_API_KEY"] == "mine"
+    assert "mine" not in first["browsers"]["environment"].values()
+    assert settings_of(first["learner-cpu"]).tasks.train == ("a/b", "c/d")
+    other = settings_of(checkout.up(RECIPE="miniwob", SETTINGS="")["coordinator"])
+    assert (other.run.dir.name, other.run.steps) == ("miniwob", load_config("miniwob").run.steps)
+
+
+@pytest.mark.parametrize(
+    "encoded",
+    [
+        "\ufeffHF_TOKEN=mine\r\n\r\n".encode(),
+        b"# keys\nexport HF_TOKEN='mine'",
+    ],
+)
+def test_an_env_file_survives_an_editor(checkout, encoded):
+    token = checkout.up(RECIPE="smoke")["learner-cpu"]["environment"]["SURFRL_TOKEN"]
+    checkout.env_file.write_bytes(
+        encoded + b"\n" + checkout.env_file.read_bytes().replace(b"\n", b"\r\n")
+    )
+    learner = checkout.up()["learner-cpu"]
+    assert "smoke" in learner["command"]
+    assert learner["environment"].items() >= {"SURFRL_TOKEN": token, "HF_TOKEN": "mine"}.items()
+
+
+def test_each_replica_has_its_own_address_and_gpus(checkout):
+    checkout.add_gpus(8)
+    services = checkout.up(
+        RECIPE="asyncwebrl", RANKS="2", INFERENCE="3", TENSOR_PARALLEL="2", BROWSERS="2"
+    )
+    addresses = settings_of(services["coordinator"]).services
+    inference = [services[each.removesuffix(":7102")] for each in addresses.inference]
+    learner = services[addresses.learner.removesuffix(":7103")]
+    assert [gpus_of(each) for each in (learner, *inference)] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert settings_of(learner).learner.ranks == 2
+    assert [settings_of(each).inference.tensor_parallel for each in inference] == [2, 2, 2]
+    assert addresses.browsers == ("browsers:7105", "browsers-2:7105")
+    assert services["browsers-2"]["command"] == services["browsers"]["command"]
+    published = [port["published"] for each in services.values() for port in each.get("ports", [])]
+    assert len(published) == len(set(published))
+
+
+def test_one_gpu_is_shared(checkout):
+    checkout.add_gpus(1)
+    services = checkout.up()
+    assert gpus_of(services["learner-gpu"]) == gpus_of(services["inference-gpu"]) == [0]
+    assert "needs 3 GPUs" in checkout.make("up", INFERENCE="2").stderr
+
+
+def test_gpus_that_docker_cannot_use_mean_the_cpu_profile(checkout):
+    checkout.add_gpus(2)
+    assert "Container Toolkit" in checkout.make("up", RUNTIMES="runc").stderr
+    assert "learner-cpu" in checkout.services()
+
+
+def test_observe_points_every_service_at_the_collector(checkout):
+    services = checkout.up(OBSERVE="1")
+    assert "collector" in services
+    assert [
+        each["environment"]["OTEL_EXPORTER_OTLP_ENDPOINT"]
+        for each in services.values()
+        if "build" in each
+    ] == ["http://collector:4317"] * 5
+    assert not checkout.up(OBSERVE="0")["browsers"]["environment"]["OTEL_EXPORTER_OTLP_ENDPOINT"]
+
+
+def test_one_service_starts_logs_and_stops_alone(checkout):
+    checkout.up(SERVICE="learner")
+    assert checkout.calls()[-1] == "compose up --detach --wait --remove-orphans learner-cpu"
+    checkout.make("logs", SERVICE="learner")
+    assert checkout.calls()[-1] == "compose logs --follow --tail 100 learner-cpu"
+    checkout.make("down", SERVICE="learner")
+    assert checkout.calls()[-1] == "compose --profile * down --remove-orphans learner-cpu"
+
+
+def test_no_run_starts_on_unhealthy_services(checkout):
+    result = checkout.make("up", FAILING="compose up")
+    assert result.returncode == 1
+    assert "make logs" in result.stderr
+    assert checkout.calls()[-1] == "compose logs --tail 5"
+
+
+@pytest.mark.parametrize("failing", [None, "compose version", "info"])
+def test_without_docker_up_points_to_the_demo(checkout, failing):
+    if failing is None:
+        (checkout.bin / "docker").unlink()
+    result = checkout.make("up", FAILING=failing or "")
+    assert result.returncode == 1
+    assert "make demo" in result.stderr
+    assert not checkout.env_file.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("RECIPE", "smok"),
+        ("INFERENCE", "0"),
+        ("BROWSERS", "two"),
+        ("DEVICE", "tpu"),
+        ("RUN", "../elsewhere"),
+        ("SETTINGS", "a=1\nb=2"),
+        ("FILES", "nowhere"),
+    ],
+)
+def test_a_bad_variable_is_named_and_changes_nothing(checkout, name, value):
+    result = checkout.make("up", **{name: value})
+    assert result.returncode == 2
+    assert name in result.stderr.upper()
+    assert not checkout.env_file.exists()
