@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from surfrl.config.section import Section
 
 
@@ -13,6 +15,6 @@ class TelemetryConfig(Section):
     otlp_endpoint: str | None = None
     """An OTLP/gRPC collector, such as `http://127.0.0.1:4317`, for traces and metrics."""
     tensorboard: bool = False
-    """Whether to write TensorBoard events into the run folder."""
-    wandb_project: str | None = None
+    """Whether to write TensorBoard events into `tensorboard` in the run folder."""
+    wandb_project: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")
     """A Weights & Biases project to log to, with the key in `WANDB_API_KEY`."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from opentelemetry.context import Context
 from surfrl.config.telemetry import TelemetryConfig
 
 _FLUSH_SECONDS = 2
+_MAX_LINKS = 16384  # a learner step links to every episode of its batch; the SDK's limit is 128
 _providers: list[Any] = []
 
 
@@ -24,11 +26,12 @@ def configure(service: str, config: TelemetryConfig) -> None:
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
     from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace import SpanLimits, TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     resource = Resource.create({"service.name": f"surfrl-{service}"})
-    tracer = TracerProvider(resource=resource, shutdown_on_exit=False)
+    limits = SpanLimits(max_links=_MAX_LINKS)
+    tracer = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=limits)
     tracer.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint), max_queue_size=16384))
     reader = PeriodicExportingMetricReader(OTLPMetricExporter(endpoint), 5000)
     meter = MeterProvider([reader], resource, shutdown_on_exit=False)
@@ -42,8 +45,9 @@ def shutdown() -> None:
     threads = [threading.Thread(target=each.shutdown, daemon=True) for each in _providers]
     for thread in threads:
         thread.start()
+    give_up = time.monotonic() + _FLUSH_SECONDS
     for thread in threads:
-        thread.join(_FLUSH_SECONDS / len(threads))
+        thread.join(max(0, give_up - time.monotonic()))
 
 
 def server_interceptors() -> list[Any]:
@@ -57,9 +61,9 @@ def server_interceptors() -> list[Any]:
 def client_interceptors() -> list[Any]:
     if not _providers:
         return []
-    from opentelemetry.instrumentation.grpc import aio_client_interceptors
+    from opentelemetry.instrumentation.grpc import aio_client_interceptors, filters
 
-    return list(aio_client_interceptors())
+    return list(aio_client_interceptors(filter_=filters.negate(filters.health_check())))
 
 
 @contextlib.contextmanager

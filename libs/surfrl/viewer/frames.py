@@ -1,0 +1,96 @@
+"""An episode as pictures: each page that the agent saw, with what it did there."""
+
+from dataclasses import dataclass
+
+from surfrl.v1 import browsers_pb2 as pb
+from surfrl.v1.episode_pb2 import Episode, EpisodeStep
+
+_LABEL_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class Box:
+    name: str
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Frame:
+    screenshot: str
+    width: int
+    height: int
+    url: str
+    title: str
+    notice: str
+    elements: list[Box]  # drawn in place of a screenshot that is gone
+    kind: str  # of the action; "malformed" if there was none, "end" after the last
+    label: str  # the action in words
+    text: str  # typed, or the direction of a scroll
+    point: tuple[float, float] | None
+    target: Box | None
+    reply: str
+    error: str
+
+
+def frames_of(episode: Episode) -> list[Frame]:
+    frames = [frame_of(step) for step in episode.steps]
+    if episode.last.screenshot and not episode.HasField("answer"):
+        frames.append(frame_of(EpisodeStep(observation=episode.last)))
+    return frames
+
+
+def frame_of(step: EpisodeStep) -> Frame:
+    seen, action = step.observation, step.action
+    boxes = {e.mark: Box(e.name, e.x, e.y, e.width, e.height) for e in seen.elements}
+    target = boxes.get(action.mark) if action.HasField("mark") else None
+    point = (action.point.x, action.point.y) if action.HasField("point") else None
+    if target:
+        point = (target.x + target.width / 2, target.y + target.height / 2)
+    if step.HasField("action"):
+        kind = pb.ActionKind.Name(action.kind).removeprefix("ACTION_KIND_").lower()
+        label = _in_words(kind, action, target)
+    else:
+        kind, label = ("malformed", "malformed reply") if step.error else ("end", "the last page")
+    return Frame(
+        screenshot=seen.screenshot,
+        width=seen.width,
+        height=seen.height,
+        url=seen.url,
+        title=seen.title,
+        notice=seen.notice,
+        elements=list(boxes.values()),
+        kind=kind,
+        label=label[:_LABEL_CHARACTERS],
+        text=action.text,
+        point=point,
+        target=target,
+        reply=step.reply,
+        error=step.error,
+    )
+
+
+def parting(first: Episode, second: Episode) -> int:
+    """The first episode step at which two attempts act differently; else the last they share."""
+    for index, (one, other) in enumerate(zip(first.steps, second.steps, strict=False)):
+        if one.action != other.action:
+            return index
+    return max(0, min(len(first.steps), len(second.steps)) - 1)
+
+
+def _in_words(kind: str, action: pb.Action, target: Box | None) -> str:
+    words = [kind.replace("_", " ")]
+    if action.text:
+        words.append(action.text if kind == "scroll" else f"“{action.text}”")
+    if action.kind == pb.ACTION_KIND_WAIT:
+        words.append(f"{action.seconds:g} s")
+    if action.HasField("point"):
+        words.append(f"at {action.point.x:.0f}, {action.point.y:.0f}")
+    elif action.HasField("mark"):
+        name = f"“{target.name}”" if target and target.name else f"element {action.mark}"
+        words.append(f"in {name}" if action.text else name)
+    if action.press_enter:
+        words.append("and Enter")
+    return " ".join(words)

@@ -1,0 +1,93 @@
+import { h, number, percent, svg } from "./dom.js";
+
+function ticks(low, high, wanted, least = 0) {
+  const rough = (high - low) / wanted, unit = 10 ** Math.floor(Math.log10(rough));
+  const gap = Math.max(least, unit * [1, 2, 5, 10].find((factor) => unit * factor >= rough * 0.999));
+  const first = Math.floor(low / gap + 1e-9), last = Math.ceil(high / gap - 1e-9);
+  return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * gap);
+}
+
+const path = (points) => points.map(([x, y], i) => `${i ? "L" : "M"}${x.toFixed(1)} ${y.toFixed(1)}`).join("");
+
+/** The mean of each point and its `reach` neighbours on either side. */
+function smoothed(points, reach) {
+  return points.map(([step], index) => {
+    const near = points.slice(Math.max(0, index - reach), index + reach + 1);
+    return [step, near.reduce((sum, [, value]) => sum + value, 0) / near.length];
+  });
+}
+
+function plot(width, height, points, { share, last, marks = [], reach = 0 }) {
+  const values = points.map(([, value]) => value), format = share ? percent : number;
+  const low = Math.min(0, ...values), high = Math.max(0, ...values);
+  const small = height < 160;
+  const levels = share
+    ? (small ? [0, 0.5, 1] : [0, 0.25, 0.5, 0.75, 1])
+    : ticks(low, high > low ? high : 1, 2);
+  const [left, right, top, bottom] = [share ? 42 : 52, width - 14, 10, height - 22];
+  const inset = marks.length ? 14 : 0;
+  const x = (step) => left + inset + ((right - left - 2 * inset) * step) / last;
+  const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
+  const placed = (list) => list.map(([step, value]) => [x(step), y(value)]);
+  const line = placed(smoothed(points, reach));
+  const dot = svg("circle.cursor", { r: 4, visibility: "hidden" });
+  const reading = svg("text.reading", { y: bottom - 8, x: right, "text-anchor": "end" });
+  const onpointermove = ({ offsetX }) => {
+    if (!points.length) return;
+    const away = ([step]) => Math.abs(x(step) - offsetX);
+    const [step, value] = points.reduce((best, each) => (away(each) < away(best) ? each : best));
+    dot.setAttribute("transform", `translate(${x(step)} ${y(value)})`);
+    dot.setAttribute("visibility", "visible");
+    reading.textContent = `step ${step}: ${format(value)}`;
+  };
+  const onpointerleave = () => {
+    dot.setAttribute("visibility", "hidden");
+    reading.textContent = "";
+  };
+  return svg("svg", { width, height, onpointermove, onpointerleave },
+    levels.map((level) => [
+      svg("path.grid", { d: `M${left} ${y(level)}H${right}` }),
+      svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, format(level)),
+    ]),
+    ticks(0, last, width / 80, 1).filter((step) => step <= last).map((step) =>
+      svg("text", { x: x(step), y: height - 4, "text-anchor": "middle" }, number(step))),
+    line.length > 1 && svg("path.area", { d: `${path(line)}V${y(0)}H${line[0][0]}Z` }),
+    (reach > 0 || points.length === 1) && placed(points).map(([cx, cy]) => svg("circle.raw", { cx, cy, r: 2.5 })),
+    svg("path.line", { d: path(line) }),
+    marks.map(({ version, success_rate: rate, interval: [from, to] }) => {
+      const at = x(version), early = version < last / 2;
+      return svg("g.mark",
+        svg("path", { d: `M${at} ${y(from)}V${y(to)}m-4 0h8M${at - 4} ${y(from)}h8` }),
+        svg("circle", { cx: at, cy: y(rate), r: 5.5 }),
+        svg("text", {
+          x: at + (early ? 10 : -10),
+          y: rate < 0.5 ? y(to) - 4 : y(from) + 14,
+          "text-anchor": early ? "start" : "end",
+        }, percent(rate)));
+    }),
+    dot, reading);
+}
+
+/** A curve over learner steps that fills its box. */
+export function chart(steps, values, options) {
+  const points = steps.map((step, i) => [step, values[i]]).filter(([, value]) => value != null);
+  const box = h(".chart", { role: "img", "aria-label": options.title });
+  const watcher = new ResizeObserver(([{ contentRect: { width, height } }]) => {
+    if (!box.isConnected) watcher.disconnect();
+    else if (width) box.replaceChildren(plot(width, height, points, options));
+  });
+  watcher.observe(box);
+  return box;
+}
+
+export function trend(tallies) {
+  const gap = 96 / tallies.length;
+  return svg("svg.trend", { width: 96, height: 22 }, tallies.map(({ solved, scored }, index) => {
+    const bar = (name, height) => svg(name, { x: index * gap, y: 22 - height, width: gap - 2, height, rx: 1.5 });
+    return svg("g", svg("title", `${solved} of ${scored}`), bar("rect.track", 22),
+      scored > 0 && bar("rect", Math.max(1.5, (22 * solved) / scored)));
+  }));
+}
+
+export const meter = (share, kind = "plain") =>
+  h(`span.meter.${kind}`, h("span", { style: { width: `${100 * (share ?? 0)}%` } }));
