@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import grpc
 
-from surfrl.cli.report import Display, print_result
+from surfrl.cli.report import Display
 from surfrl.config.rpc import RpcConfig
 from surfrl.errors import InputError, NotFoundError, RunError, UnreachableError
 from surfrl.rpc.client import Peer
@@ -60,11 +60,9 @@ class Coordinator:
 
 
 def conclude(run: pb.Run) -> Summary:
-    """Prints a finished run's result, or raises why it did not finish."""
+    """A finished run's summary. Raises why, if it did not finish."""
     if run.status == pb.STATUS_INTERRUPTED:
         raise RunError(f"The run was stopped. The same command resumes it from {run.dir}.")
     if run.status == pb.STATUS_FAILED:
         raise (InputError if run.bad_input else RunError)(run.reason)
-    summary = Summary.model_validate_json(run.summary_json)
-    print_result(summary, run.dir)
-    return summary
+    return Summary.model_validate_json(run.summary_json)

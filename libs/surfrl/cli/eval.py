@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from surfrl.cli.launch import launch
+from surfrl.cli.report import print_result
 from surfrl.config.loading import load_config, parse_config
 from surfrl.config.schema import Config
 from surfrl.errors import InputError
@@ -15,7 +16,8 @@ from surfrl.store.digests import digest_of
 
 
 def run(arguments: argparse.Namespace) -> int:
-    launch(eval_config(arguments.source, arguments.config, arguments.overrides), evaluate=True)
+    config = eval_config(arguments.source, arguments.config, arguments.overrides)
+    print_result(launch(config, evaluate=True), str(config.run.dir))
     return 0
 
 

@@ -5,7 +5,7 @@ import asyncio
 import uuid
 
 from surfrl.cli.control import Coordinator, conclude
-from surfrl.cli.report import describe
+from surfrl.cli.report import describe, print_result
 from surfrl.config.loading import load_config, recipe_names
 from surfrl.config.schema import Config
 from surfrl.v1 import coordinator_pb2 as pb
@@ -35,7 +35,8 @@ async def _control(arguments: argparse.Namespace, config: Config) -> None:
             method, request, timeout=600, patience=_PATIENCE_SECONDS
         )
         if verb == "follow":
-            conclude(await coordinator.follow())
+            ended = await coordinator.follow()
+            print_result(conclude(ended), ended.dir)
             return
     finally:
         await coordinator.peer.close()

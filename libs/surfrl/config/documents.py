@@ -3,7 +3,7 @@
 import codecs
 import difflib
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -107,12 +107,17 @@ def assign(document: dict[str, Any], key: str, value: Any) -> None:
         document[last] = value
 
 
-def apply_overrides(document: dict[str, Any], overrides: Iterable[str]) -> None:
+def apply_overrides(
+    document: dict[str, Any], overrides: Iterable[str], verbatim: Container[str] = ()
+) -> None:
+    """The schema reads the `verbatim` keys, so that a folder named `1e-4` is no number."""
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise InputError(f"'{override}' is not a setting. Write key=value, as in run.steps=10.")
-        assign(document, key.strip(), _override_value(key, text))
+        value = _override_value(key, text)
+        scalar = isinstance(value, bool | int | float)
+        assign(document, key.strip(), text if scalar and key.strip() in verbatim else value)
 
 
 def validate(schema: type[Schema], document: dict[str, Any]) -> Schema:
@@ -136,7 +141,7 @@ def _override_value(key: str, text: str) -> Any:
     """Lists, mappings and quoted text are YAML. Other text stays whole, even with `#` or `: `."""
     if re.match(r"""\s*([\[{"'])""", text) and not re.fullmatch(r"\[[0-9a-fA-F:]+\]:\d+", text):
         return parse_yaml(text, f"The value of {key}")
-    if re.fullmatch(r"[\w.+~]*[\w.+~-]*", text) and re.search(r"\w|~|^$", text):
+    if re.fullmatch(r"[\w.+~-]*", text) and re.search(r"\w|~|^$", text):
         return parse_yaml(text, f"The value of {key}")
     return text
 

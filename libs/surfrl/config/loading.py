@@ -4,7 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from surfrl.config.documents import apply_overrides, assign, parse_yaml, read_yaml, validate
+from surfrl.config.documents import (
+    apply_overrides,
+    assign,
+    keys_of,
+    parse_yaml,
+    read_yaml,
+    validate,
+)
 from surfrl.config.schema import Config
 from surfrl.errors import InputError
 
@@ -43,7 +50,7 @@ def parse_config(text: str, overrides: Iterable[str] = ()) -> Config:
 
 
 def build_config(document: dict[str, Any], overrides: Iterable[str] = ()) -> Config:
-    apply_overrides(document, overrides)
+    apply_overrides(document, overrides, set(keys_of(Config)))
     return validate(Config, document)
 
 

@@ -29,7 +29,7 @@ def write_model(config: Config, version: Path, out: Path) -> None:
     settings["processor_class"] = images.get("processor_class")
     (out / "preprocessor_config.json").write_text(json.dumps(images, indent=2))
     (out / "processor_config.json").write_text(json.dumps(settings, indent=2))
-    # How the agent was prompted, for `surfrl eval` and `surfrl.api.load_agent`.
+    # How the agent was prompted, for `surfrl eval` and `surfrl.api.play`.
     prompted = config.model_dump(
         mode="json",
         include={

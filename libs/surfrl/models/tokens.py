@@ -27,7 +27,7 @@ class Picture:
 
     @property
     def key(self) -> int:
-        """Stands for this picture's tokens where sequences are compared. No token id is negative."""
+        """Stands for the picture's tokens where sequences are compared. No id is negative."""
         return -1 - int(self.digest[:15], 16)
 
     def image(self) -> Image.Image:

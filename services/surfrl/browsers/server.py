@@ -41,7 +41,8 @@ class BrowsersServicer(BrowsersServiceServicer):
     async def CloseLease(
         self, request: pb.CloseLeaseRequest, context: Any
     ) -> pb.CloseLeaseResponse:
-        await self._leases.close(request.lease)
+        left = [e.id for e in self._leases.held.values() if request.run and e.run == request.run]
+        await asyncio.gather(*map(self._leases.close, [request.lease, *left]))
         return pb.CloseLeaseResponse()
 
     async def GetCapacity(

@@ -109,9 +109,9 @@ class Page:
 class Browsers:
     """Episodes get pages in the order in which they ask."""
 
-    def __init__(self, nodes: Sequence[Node], patience: float, meters: Meters) -> None:
+    def __init__(self, nodes: Sequence[Node], run: str, patience: float, meters: Meters) -> None:
         self._loads = [_Load(node) for node in nodes]
-        self._patience, self._meters = patience, meters
+        self._run, self._patience, self._meters = run, patience, meters
         self._free = asyncio.Semaphore(0)
         self._background: set[asyncio.Task[None]] = set()
 
@@ -191,6 +191,8 @@ class Browsers:
         async def one(load: _Load) -> None:
             with contextlib.suppress(UnreachableError):
                 reply = await load.node.get_capacity(pb.GetCapacityRequest())
+                if reply.leased and not load.capacity:
+                    await load.node.close_lease(pb.CloseLeaseRequest(run=self._run))
                 for _ in range(reply.capacity - load.capacity):
                     self._free.release()
                 load.capacity = max(load.capacity, reply.capacity)

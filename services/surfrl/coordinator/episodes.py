@@ -1,4 +1,4 @@
-"""One episode: observe, act, repeat; then free the page and score. Training and evaluation alike."""
+"""One episode: observe, act, repeat; then free the page and score."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ from surfrl.tasks.task import Task
 from surfrl.telemetry import tracing
 from surfrl.telemetry.logs import redact
 from surfrl.v1.browsers_pb2 import ACTION_KIND_ANSWER, OpenLeaseRequest
-from surfrl.v1.episode_pb2 import OUTCOME_UNSCORED, Episode
+from surfrl.v1.episode_pb2 import OUTCOME_SCORED, OUTCOME_UNSCORED, Episode
 
 log = structlog.get_logger()
 
@@ -72,6 +72,9 @@ class Runner:
                 if episode.outcome == OUTCOME_UNSCORED:
                     episode.failure = self.last_failure = redact(episode.failure)
                     log.warning("episode unscored", task=task.task_id, cause=episode.failure)
+                else:
+                    reward = episode.reward if episode.outcome == OUTCOME_SCORED else None
+                    log.info("episode ended", task=task.task_id, reward=reward)
             episode.traceparent = trace
             final = episode.outcome != OUTCOME_UNSCORED or attempt >= self.config.rollout.retries
             versions = [step.sample.version for step in episode.steps if step.HasField("sample")]

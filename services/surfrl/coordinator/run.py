@@ -107,7 +107,7 @@ class Run:
         self._store = Store(config.services.store_address(), config.rpc)
         self._replicas = Replicas(config, run, self._repair)
         meters, screenshots = Meters(), functools.partial(self._store.get_blob, run)
-        browsers = Browsers(self._nodes(), config.rpc.patience_seconds, meters)
+        browsers = Browsers(self._nodes(), run, config.rpc.patience_seconds, meters)
         for part in (self._store, self._replicas, browsers, self._inputs.scorer):
             stack.push_async_callback(part.close)
         policy: Policy = ServedPolicy(config, agent, self._replicas)

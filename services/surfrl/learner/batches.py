@@ -65,7 +65,7 @@ def minibatches(examples: Sequence[Example], count: int) -> list[list[int]]:
 def micro_batches(
     items: Sequence[Item], limit: int, share: bool, ranks: int
 ) -> list[list[list[Item]]]:
-    """For each rank the same number of micro-batches, some perhaps empty, with like token counts."""
+    """For each rank as many micro-batches, some perhaps empty, with like token counts."""
     items = [item for item in items if item.choices]
     ordered = [items[index] for index in prefix_order([item.tokens for item in items])]
     added = [

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +52,8 @@ class LearnerServer(LearnerServiceServicer):
             raise BusyError("Too many requests are waiting for the learner.")
         self._waiting += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            traced = contextvars.copy_context().run  # so that the thread's logs name the trace
+            return await asyncio.get_running_loop().run_in_executor(self._thread, traced, work)
         finally:
             self._waiting -= 1
 

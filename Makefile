@@ -1,0 +1,53 @@
+# Every target sets up what it needs. Extra settings go in ARGS, as in: make demo ARGS=run.seed=1
+BIN := .venv/bin
+ARGS ?=
+
+.PHONY: install demo test lint stubs docs test-slow test-engines test-gpu chaos bench up down logs tools
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml locks/dev.txt scripts/install.sh
+	scripts/install.sh
+	touch $@
+
+tools:
+	scripts/tools.sh
+
+demo: install
+	$(BIN)/surfrl train miniwob $(ARGS)
+
+test: lint tools
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	scripts/protos.sh
+
+stubs: install
+	scripts/stubs.sh
+
+docs: install
+	$(BIN)/python -m scripts.reference > docs/configuration.md
+
+test-slow: install tools
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-engines: install
+	scripts/engines.sh
+	$(BIN)/pytest -m engines $(ARGS)
+
+test-gpu: install
+	scripts/engines.sh cuda
+	$(BIN)/pytest -m gpu $(ARGS)
+
+chaos: install
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+up down logs:
+	@scripts/$@.sh $(ARGS)

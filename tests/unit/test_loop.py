@@ -1,0 +1,178 @@
+import asyncio
+import collections
+import contextlib
+import json
+import random
+
+import pytest
+import structlog
+
+from surfrl.config.checkpoints import CheckpointsConfig
+from surfrl.config.loading import load_config
+from surfrl.coordinator import seeds
+from surfrl.coordinator.groups import examples_of
+from surfrl.coordinator.retention import kept_versions
+from surfrl.errors import RunError
+from surfrl.runs.journal import Journal, Slot
+from surfrl.v1.browsers_pb2 import Observation
+from surfrl.v1.episode_pb2 import OUTCOME_UNSCORED, Episode, EpisodeStep
+from tests.doubles.simulated import Cluster, Delays, in_virtual_time, train
+
+SMALL = ["run.steps=8", "rollout={group_size: 4, groups_per_step: 2}"]
+WILD = Delays(spread=1.2, ending=0.3)
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    with structlog.testing.capture_logs():
+        yield
+
+
+def run(cluster, folder, *overrides):
+    return in_virtual_time(train(cluster, folder, *SMALL, *overrides))
+
+
+def batches_of(journal, steps=8):
+    return [journal.batch(step) for step in range(1, steps + 1)]
+
+
+@pytest.mark.parametrize("bound", [0, 1, 3])
+def test_no_token_is_staler_than_the_bound_and_no_group_is_wasted(tmp_path, bound):
+    cluster = Cluster(WILD)
+    lines = run(cluster, tmp_path, f"rollout.max_staleness={bound}")
+    assert [line["step"] for line in lines] == list(range(1, 9))
+    assert min(bound, 1) <= max(line["staleness_max"] for line in lines) <= bound
+    for step, batch in enumerate(batches_of(cluster.journal), 1):
+        assert len(batch) >= 8
+        for episode, _, _ in batch:
+            versions = [each.sample.version for each in cluster.journal.episode(episode).steps]
+            assert step - 1 - bound <= min(versions) and max(versions) < step
+    assert cluster.journal.query("SELECT DISTINCT fate FROM groups") == [("trained",)]
+
+
+@pytest.mark.parametrize("bound", [0, 2])
+def test_it_advances_when_most_groups_are_dropped(tmp_path, bound):
+    cluster = Cluster(WILD, verdict=lambda page, count: count % 2 if page % 10 == 0 else 0)
+    lines = run(cluster, tmp_path, f"rollout.max_staleness={bound}")
+    assert len(lines) == 8
+    assert sum(line["groups_dropped_share"] for line in lines) / 8 > 0.7
+
+
+def test_a_crash_or_a_silent_judge_is_retried_and_never_a_zero(tmp_path):
+    rng = random.Random(0)
+    cluster = Cluster(WILD, crashes=0.1, verdict=lambda *_: rng.choice([None, 0.5, 1]))
+    run(cluster, tmp_path, "rollout.retries=1")
+    query = cluster.journal.query
+    unscored = dict(query("SELECT id, final FROM episodes WHERE outcome = ?", OUTCOME_UNSCORED))
+    assert set(unscored.values()) == {0, 1}
+    trained = [member[0] for batch in batches_of(cluster.journal) for member in batch]
+    assert not unscored.keys() & trained
+    assert {cluster.journal.episode(each).reward for each in trained} == {0.5, 1}
+
+
+def test_the_page_is_free_before_the_judge_is_asked(tmp_path):
+    held = []
+    cluster = Cluster(Delays(judge=100, ending=1, spread=0), pages=1)
+    cluster.verdict = lambda page, count: held.append(len(cluster.leases)) or count % 2
+    run(cluster, tmp_path, "run.steps=1")
+    assert held == [0] * 8
+
+
+@pytest.mark.parametrize(
+    ("verdict", "cause"),
+    [
+        (0, "equal rewards"),
+        (None, "The judge is down"),
+        ("blocked", "(?i)every site|sites? .*rest"),
+    ],
+)
+def test_a_run_that_cannot_advance_says_why(tmp_path, verdict, cause):
+    with pytest.raises(RunError, match=cause):
+        run(Cluster(WILD, verdict=lambda *_: verdict), tmp_path, "rollout.stall_steps=2")
+
+
+def test_a_policy_that_always_succeeds_finishes_with_a_warning(tmp_path):
+    assert len(run(Cluster(WILD, verdict=lambda *_: 1), tmp_path, "rollout.stall_steps=2")) == 8
+    assert "succeeded" in json.loads((tmp_path / "summary.json").read_text())["warnings"][0]
+
+
+@pytest.mark.parametrize("bound", [0, 2])
+def test_after_any_interruption_each_task_drawn_is_run_and_each_episode_counts_once(
+    tmp_path, bound
+):
+    cluster = Cluster(WILD, verdict=lambda page, count: count % 2 if page % 3 else 1)
+    rng, lines, interruptions = random.Random(bound), None, 0
+
+    async def for_a_while():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(rng.uniform(10, 150)):
+                return await train(cluster, tmp_path, *SMALL, f"rollout.max_staleness={bound}")
+
+    while (lines := in_virtual_time(for_a_while())) is None:
+        interruptions += 1
+    assert interruptions >= 3
+    written = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert written == lines and [line["step"] for line in lines] == list(range(1, 9))
+    journal = cluster.journal
+    trained = [member[0] for batch in batches_of(journal) for member in batch]
+    assert len(set(trained)) == len(trained)
+    sizes = collections.Counter(entry.group for entry in journal.entries("train", 0))
+    accounted = [group for (group,) in journal.query("SELECT id FROM groups WHERE step")]
+    assert {sizes[group] for group in accounted} == {4} and lines[-1]["episodes"] == 4 * len(
+        accounted
+    )
+    unused = journal.groups_of(None)
+    assert len(accounted) + len(unused) == journal.groups_drawn()
+    assert all(version + bound >= 8 for _, _, version, _ in unused)
+
+
+def test_cloning_replays_only_successes_and_prefers_the_newest(tmp_path):
+    cluster = Cluster(WILD)
+    run(cluster, tmp_path, "algorithm.name=filtered_bc", "run.steps=30", "rollout.max_staleness=0")
+    rows = cluster.journal.query(
+        "SELECT e.id, step, reward FROM episodes e JOIN groups g ON grp = g.id"
+    )
+    made, ages = {id: (step, reward) for id, step, reward in rows}, collections.Counter()
+    for step in range(4, 31):
+        for episode, weight, _ in cluster.journal.batch(step):
+            assert made[episode][1] == weight == 1
+            ages[step - made[episode][0]] += 1
+    assert sorted(ages) == [0, 1, 2, 3] and ages[0] > ages[1] > ages[2] > ages[3]
+
+
+def test_cloning_leaves_out_steps_that_changed_nothing_but_keeps_the_answer():
+    steps = [
+        EpisodeStep(observation=Observation(screenshot=shot), sample={"version": number})
+        for number, shot in enumerate("aab")
+    ]
+    episode = Episode(steps=steps, last=Observation(screenshot="b"), answer="42")
+    for name, kept in (("filtered_bc", [1, 2]), ("grpo", [0, 1, 2])):
+        config = load_config(None, [f"algorithm.name={name}"])
+        assert [each.sample.version for each in examples_of(episode, (1, 1, 0), config)] == kept
+
+
+def test_no_training_run_sees_a_held_out_page():
+    training = max(seeds.training_page(seed, group) for seed in range(5) for group in range(2000))
+    held_out = {seeds.held_out_page(0, "task", repeat) for repeat in range(2000)}
+    assert len(held_out) == 2000 and min(held_out) > training
+
+
+def test_retention_keeps_the_last_the_best_and_every_nth():
+    lines = [{"success_rate": 0.9 if step == 4 else 0.1} for step in range(1, 13)]
+    settings = CheckpointsConfig(keep_last=3, keep_best=1, keep_every=5)
+    assert kept_versions(range(13), lines, settings) == {0, 3, 5, 10, 11, 12}
+
+
+def test_a_screenshot_goes_only_when_nothing_kept_shows_it(tmp_path):
+    journal = Journal(tmp_path, write=True)
+    shown = [
+        ("train", 1, "old"),
+        ("train", 1, "again"),
+        ("train", 9, "again"),
+        ("train", 2, "best"),
+    ]
+    shown += [("train", 1, "judged"), ("before", 0, "judged")]
+    for number, (phase, version, digest) in enumerate(shown):
+        episode = Episode(last=Observation(screenshot=digest))
+        journal.add_episode(Slot(phase, 0, number, 0), episode, "", "", version, True)
+    assert journal.forget_screenshots(before=5, keep=[2]) == ["old"]
