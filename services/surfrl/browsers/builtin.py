@@ -67,6 +67,8 @@ class _Host:
         self.tasks: set[str] = set()
         self.loading: set[Request] = set()
         self.loaded = asyncio.Event()
+        self.loaded.set()
+        self.disturbed = False  # something began to load since this was last cleared
         self.crashed = False
         tab.page.on("request", self._begin)
         tab.page.on("requestfinished", self._end)
@@ -76,6 +78,7 @@ class _Host:
     def _begin(self, request: Request) -> None:
         self.loading.add(request)
         self.loaded.clear()
+        self.disturbed = True
 
     def _end(self, request: Request) -> None:
         self.loading.discard(request)
@@ -121,15 +124,21 @@ class BuiltinPages:
         await page.goto(f"{_ORIGIN}/host.html")
         return _Host(await Tab.attach(page, SIZE))
 
-    async def screenshot(self, state: object, tab: Tab) -> bytes:
-        """Episodes that are in the same state, as those of a group start, share one capture."""
+    async def screenshot(self, state: object, host: _Host) -> bytes:
+        """Episodes that are in the same state, as those of a group start, share one capture.
+
+        It is empty if an image began to load meanwhile, as that changes pixels and layout.
+        """
         while other := self._capturing.get(state):
             await other.wait()
         if state in self._screenshots:
             return self._screenshots[state]
         self._capturing[state] = asyncio.Event()
         try:
-            png = self._screenshots[state] = await tab.screenshot()
+            png = b"" if host.disturbed else await host.tab.screenshot()
+            if host.disturbed:
+                return b""
+            self._screenshots[state] = png
         finally:
             self._capturing.pop(state).set()
         if len(self._screenshots) > self._remember:
@@ -170,13 +179,16 @@ class BuiltinSession:
         return await self._observe(self._view.url, seen, notice)
 
     async def _observe(self, url: str, seen: dict[str, Any], notice: str = "") -> View:
-        instruction = seen.get("instruction", "")
-        while self._host.loading and seen["reward"] is None:  # images change the layout
+        instruction = str(seen.get("instruction", ""))
+        while True:
+            targets, png = TARGETS.validate_python(seen["targets"]), b""
+            if seen["reward"] is not None:
+                break
+            if png := await self._pages.screenshot((self._history, targets), self._host):
+                break
             await self._host.loaded.wait()
+            self._host.disturbed = False
             seen = await self.tab.call("look", 0)
-        targets, png = TARGETS.validate_python(seen["targets"]), b""
-        if seen["reward"] is None:
-            png = await self._pages.screenshot((self._history, targets), self.tab)
         self._view = View(
             url, seen["title"], SIZE, png, targets, notice, seen["reward"], instruction
         )

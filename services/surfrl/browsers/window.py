@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from playwright.async_api import Browser, BrowserContext, Dialog, Download, Frame, Page, Request
+from playwright.async_api import Browser, BrowserContext, Dialog, Download, Page, Request
 from playwright.async_api import Error as PlaywrightError
 
 from surfrl.browsers.guard import Guard, port_of
@@ -87,6 +87,7 @@ class Window:
                     await page.set_viewport_size({"width": SIZE[0], "height": SIZE[1]})
                 tab = await Tab.attach(page, SIZE)
                 tab.devtools.on("Page.windowOpen", self._on_window_open)
+                tab.devtools.on("Page.frameNavigated", self._on_navigated)
                 await tab.devtools.send("Page.enable")
                 self._tabs[page] = tab
             except PlaywrightError:
@@ -119,13 +120,12 @@ class Window:
             self.navigated_at = time.monotonic()
         self._pages.append(page)
         page.on("close", self._on_close)
-        page.on("framenavigated", self._on_navigated)
         page.on("crash", self._on_crash)
         page.on("download", self._on_download)
         page.on("filechooser", lambda _: self.tell("Files cannot be uploaded."))
 
-    def _on_navigated(self, frame: Frame) -> None:
-        if frame.parent_frame is None:
+    def _on_navigated(self, event: dict[str, Any]) -> None:
+        if "parentId" not in event["frame"]:
             self.navigated_at = time.monotonic()
 
     def _on_close(self, page: Page) -> None:
@@ -147,7 +147,7 @@ class Window:
         self.tell(f'The download of "{download.suggested_filename[:100]}" was not saved.')
 
     def _on_request(self, request: Request) -> None:
-        if request.resource_type not in _STREAMS:
+        if request.url.startswith("http") and request.resource_type not in _STREAMS:
             self.requests.add(request)
 
     def _on_failure(self, request: Request) -> None:

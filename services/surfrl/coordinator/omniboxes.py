@@ -91,9 +91,9 @@ class OmniboxesNode:
         return pb.CloseLeaseResponse()
 
     async def get_capacity(self, request: pb.GetCapacityRequest) -> pb.GetCapacityResponse:
+        reply = await self._call("GET", "/info", tries=_TRIES)
         try:
-            nodes = json.loads(await self._call("GET", "/info", tries=_TRIES))["nodes"]
-            healthy = [node for node in nodes if node["healthy"]]
+            healthy = [node for node in json.loads(reply)["nodes"] if node["healthy"]]
             capacity = sum(node["capacity"] for node in healthy)
             available = sum(node["available"] for node in healthy)
         except (ValueError, LookupError, TypeError):
@@ -126,12 +126,13 @@ class OmniboxesNode:
 
     async def _take(self, request: pb.OpenLeaseRequest) -> str:
         try:
-            given = json.loads(await self._call("POST", "/get", {"lifetime_mins": "60"}))
-            keys = {name: str(given[name]) for name in ("instance_id", "node")}
+            reply = await self._call("POST", "/get", {"lifetime_mins": "60"})
         except _Failed as failure:
             if failure.status == 503:
                 raise BusyError("Every browser of the Omniboxes cluster is leased.") from None
             raise
+        try:
+            keys = {name: str(json.loads(reply)[name]) for name in ("instance_id", "node")}
         except (ValueError, LookupError, TypeError):
             raise self._not_omniboxes() from None
         name = uuid.uuid4().hex
