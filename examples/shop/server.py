@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from html import escape
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 
 @dataclass(frozen=True)
@@ -160,8 +160,9 @@ class Shop(BaseHTTPRequestHandler):
             self._show(self.path, fields)
             return
         cart = with_items(self._cart(), [(fields.get("product", ""), fields.get("quantity", ""))])
+        packed = "&".join(f"{number}={count}" for number, count in cart.items())
         self.send_response(303)
-        self.send_header("Set-Cookie", f"cart={urlencode(cart)}; Path=/; SameSite=Strict")
+        self.send_header("Set-Cookie", f"cart={packed}; Path=/; SameSite=Strict")
         self.send_header("Location", "/cart")
         self.end_headers()
 

@@ -4,6 +4,7 @@ import re
 
 import llguidance
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -81,7 +82,7 @@ def test_each_action_parses_into_pixels(agent, arguments, expected):
 def test_prose_and_thinking_around_the_call_are_passed_over():
     back, other = call(MARKS, action="go_back"), call(MARKS, action="wait")
     for reply in (
-        f"Memory: none\nAction: go back\n{back} Done.",
+        f'Memory: {{"name": "Sam"}}\nAction: go back\n{back} Done.',
         f"<think>Perhaps {other}</think>{back}",
         f"Perhaps {other}\n</think>\n\n{back}",
         back.removesuffix("</tool_call>"),
@@ -143,17 +144,18 @@ def test_any_arguments_give_the_named_action_within_the_page_or_an_explanation(a
     assert not parsed.HasField("mark") or parsed.mark in (1, 12)
 
 
-class Bytes:
-    """A tokenizer with a token for each byte, as llguidance wants one."""
+def byte_tokenizer():
+    """A token for each byte and, as in Qwen's tokenizers, added tokens for the tags."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<|im_end|>"])
+    core.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    return llguidance.LLTokenizer(core.to_str(), eos_token=256)
 
-    eos_token_id, bos_token_id, special_token_ids = 256, None, (256,)
-    tokens = (*(bytes([byte]) for byte in range(256)), b"<eos>")
 
-    def __call__(self, text):
-        return list(text if isinstance(text, bytes) else text.encode())
-
-
-TOKENIZER = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Bytes()))
+TOKENIZER = byte_tokenizer()
 CONFIGS = st.builds(
     AgentConfig,
     mode=st.sampled_from(["marks", "coordinates"]),
@@ -169,13 +171,13 @@ PAGES = st.sampled_from([PAGE, Observation(width=9, height=9, url=PAGE.url)])
 def test_whatever_the_grammar_lets_through_ends_soon_and_parses(config, page, seed):
     agent, rng = ToolAgent(config), random.Random(seed)
     grammar = llguidance.LLMatcher.grammar_from_regex(agent.grammar(page))
-    matcher, reply = llguidance.LLMatcher(TOKENIZER, grammar), bytearray()
+    matcher, reply = llguidance.LLMatcher(TOKENIZER, grammar), []
     while not matcher.is_accepting():
-        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]
+        allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
         reply.append(rng.choice(allowed))
         assert matcher.consume_token(reply[-1]), matcher.get_error()
-    assert len(reply) < (180 if config.layout == "plain" else 360)
-    assert agent.parse(reply.decode(), page).kind
+    assert len(reply) < (160 if config.layout == "plain" else 360)
+    assert agent.parse(TOKENIZER.decode_str(reply), page).kind
 
 
 @given(CONFIGS, PAGES, st.integers())
@@ -183,6 +185,13 @@ def test_a_random_reply_parses_and_fits_the_grammar(config, page, seed):
     agent = ToolAgent(config.model_copy(update={"text_chars": 40}))
     reply = agent.random_reply(page, random.Random(seed))
     assert re.fullmatch(agent.grammar(page), reply) and agent.parse(reply, page).kind
+
+
+@pytest.mark.parametrize("text", ["<tool_call>", "</think>", '{"name": "computer_use"'])
+def test_a_call_without_tags_may_hold_any_text(text):
+    agent = ToolAgent(AgentConfig(grammar=True))
+    reply = call(agent, action="answer", text=text).split("\n")[1]
+    assert re.fullmatch(agent.grammar(PAGE), reply) and agent.parse(reply, PAGE).text == text
 
 
 def test_there_is_no_grammar_unless_it_is_asked_for():

@@ -9,7 +9,11 @@ _COORDINATE = "(1000|[1-9][0-9]{0,2}|0)"
 
 
 def reply_pattern(tool: Tool, observation: Observation, memory: bool, text_chars: int) -> str:
-    """Matches finitely many replies, all of which parse. Marks are those on the page."""
+    """Matches finitely many replies, all of which parse. Marks are those on the page.
+
+    The call has no <tool_call> tags. Qwen's tokenizers have a token for each, which llguidance
+    treats as a control token: it offers that token for the tag's text, and then refuses it.
+    """
     if tool.marks:
         target = f'"({"|".join(str(element.mark) for element in observation.elements)})"'
     else:
@@ -30,7 +34,7 @@ def reply_pattern(tool: Tool, observation: Observation, memory: bool, text_chars
     actions = "|".join(
         f'"{tool.spelling(each)}"{arguments[each]}' for each in tool.possible(observation)
     )
-    # Without "<" a line cannot open a tool call of its own.
-    lines = "".join(rf"{field}: [^<\x00-\x1f]{{1,{text_chars}}}\n" for field in MEMORY_FIELDS)
+    # Without "<" and "{" a line cannot open a tool call of its own.
+    lines = "".join(rf"{field}: [^<{{\x00-\x1f]{{1,{text_chars}}}\n" for field in MEMORY_FIELDS)
     call = rf'\{{"name": "{tool.name}", "arguments": \{{"action": ({actions})\}}\}}'
-    return rf"{lines if memory else ''}<tool_call>\n{call}\n</tool_call>"
+    return lines + call if memory else call

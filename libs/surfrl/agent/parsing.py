@@ -10,7 +10,8 @@ from surfrl.config.agent import ActionName
 from surfrl.v1.browsers_pb2 import Action, ActionKind, Observation
 
 MAX_TEXT_CHARS = 10_000
-_OPEN = "<tool_call>"
+# Where a call's JSON starts. It has no tags under a grammar, or from a server that strips them.
+_CALL = re.compile(r'<tool_call>\s*|(?=\{\s*"name"\s*:\s*"(computer_use|web_interaction)")')
 
 
 def without_thinking(reply: str) -> str:
@@ -19,7 +20,7 @@ def without_thinking(reply: str) -> str:
     if thought.lstrip().startswith("<think>"):
         return rest.strip()
     # Inside a JSON string the tag is text, and there no line break can follow it.
-    if closed and (_OPEN not in thought or rest.startswith("\n")):
+    if closed and (not _CALL.search(thought) or rest.startswith("\n")):
         return rest.strip()
     return reply
 
@@ -54,18 +55,15 @@ def parse_action(reply: str, observation: Observation, tool: Tool) -> Action:
 
 
 def _arguments(reply: str, tool: Tool) -> dict[str, Any]:
-    form = f'{_OPEN}{{"name": "{tool.name}", "arguments": {{"action": ...}}}}</tool_call>'
-    if _OPEN in reply:
-        body = reply.partition(_OPEN)[2].lstrip()
-    elif bare := re.search(r'\{\s*"name"\s*:', reply):  # some servers strip the tags
-        body = reply[bare.start() :]
-    else:
+    form = tool.form()
+    if not (start := _CALL.search(reply)):
         raise MalformedActionError(f"The reply held no tool call. End it with {form}")
+    body = reply[start.end() :]
     try:
         call, end = json.JSONDecoder(strict=False).raw_decode(body)
     except (ValueError, RecursionError):
         raise MalformedActionError(f"The tool call was not valid JSON. Write {form}") from None
-    if _OPEN in body[end:] or re.search(r'\{\s*"name"\s*:', body[end:]):
+    if _CALL.search(body, end):
         raise MalformedActionError("The reply held several tool calls. Make one at a time.")
     if not isinstance(call, dict) or not isinstance(arguments := call.get("arguments"), dict):
         raise MalformedActionError(f"The tool call had no arguments. Write {form}")

@@ -16,7 +16,7 @@ from surfrl.v1.episode_pb2 import EpisodeStep
 
 _EARLIER_STEPS = 10  # how many steps before the window are listed, a line each
 _COMMON = ("instruction", "marks", "screenshots", "layout", "actions")
-_SYSTEM = (*_COMMON, "tool", "tool_name", "earlier")
+_SYSTEM = (*_COMMON, "tool", "call", "earlier")
 _STEP = (*_COMMON, "step", "url", "title", "notice", "error", "unchanged", "elements")
 
 
@@ -60,7 +60,7 @@ class ToolAgent:
             for index in range(max(0, start - _EARLIER_STEPS), start)
         ]
         system = self._system.render(
-            **common, tool=self._schema, tool_name=self._tool.name, earlier=earlier
+            **common, tool=self._schema, call=self._tool.form(), earlier=earlier
         )
         turns = [Message(role="system", parts=[Part(text=system)])] if system else []
         for index in range(start, len(steps)):

@@ -30,10 +30,11 @@ _MEANINGS: dict[ActionName, str] = {
 class Tool:
     marks: bool
     actions: tuple[ActionName, ...]
+    tagged: bool  # whether calls are asked for in <tool_call> tags; a grammar cannot hold those
 
     @classmethod
     def from_config(cls, config: AgentConfig) -> "Tool":
-        return cls(config.mode == "marks", tuple(dict.fromkeys(config.actions)))
+        return cls(config.mode == "marks", tuple(dict.fromkeys(config.actions)), not config.grammar)
 
     @property
     def name(self) -> str:
@@ -56,7 +57,14 @@ class Tool:
     def call(self, action: ActionName, **arguments: object) -> str:
         """A call, spaced as Qwen3-VL's chat template spaces it."""
         body = {"name": self.name, "arguments": {"action": self.spelling(action), **arguments}}
-        return f"<tool_call>\n{json.dumps(body, ensure_ascii=False)}\n</tool_call>"
+        return self.wrapped(json.dumps(body, ensure_ascii=False))
+
+    def form(self) -> str:
+        """The outline of a call, for prompts and corrections."""
+        return self.wrapped(f'{{"name": "{self.name}", "arguments": {{"action": ...}}}}')
+
+    def wrapped(self, call: str) -> str:
+        return f"<tool_call>\n{call}\n</tool_call>" if self.tagged else call
 
     def schema(self) -> str:
         """The function's JSON schema, with only the arguments that the allowed actions take."""

@@ -141,7 +141,7 @@ def _level(difficulty: object, facts: int) -> str:
     return "hard" if count > 6 else "medium" if count > 3 else "easy" if count else ""
 
 
-def _packed_rubric(rubric: object) -> tuple[bytes, int]:
+def _packed_rubric(rubric: Any) -> tuple[bytes, int]:
     """The rubric as a Task keeps it, and its number of facts."""
     if type(rubric) is str:
         rubric = _unpacked(rubric.strip())

@@ -30,7 +30,7 @@ Row = tuple[int, object]
 def read_rows(path: Path) -> tuple[str, Iterator[Row]]:
     """What the numbers count ("line" or "row"), and the rows. The content decides the format."""
     try:
-        file = path.open("rb", buffering=2**16)
+        file = io.BufferedReader(io.FileIO(path), 2**16)
         head = file.peek(4096)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
