@@ -38,11 +38,11 @@ async function draw() {
   }
 }
 
-/** A replay, a later page of episodes and a field being typed in must not move. */
+/** A replay, later pages, a card about to be clicked and a field being typed in must not move. */
 function mayRedraw() {
   const [view, values] = place();
   if (TABS.has(view) || (view === "episodes" && Number(values.page))) return false;
-  return document.activeElement.tagName !== "INPUT";
+  return !document.querySelector("input:focus, .card:hover");
 }
 
 async function poll() {

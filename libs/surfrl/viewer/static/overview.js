@@ -19,7 +19,7 @@ const interval = ({ interval: [low, high], episodes }) =>
   `${percent(low)} to ${percent(high)} (95% interval), ${plural(episodes, "episode")}`;
 
 function figures(run) {
-  const { steps, wall_seconds: seconds, eval: { before, after } } = run.summary;
+  const { status, steps, wall_seconds: seconds, eval: { before, after } } = run.summary;
   const rates = run.evaluation || !before
     ? percent(after?.success_rate)
     : [h("span.muted", `${percent(before.success_rate)} → `), after ? percent(after.success_rate) : "…"];
@@ -28,8 +28,10 @@ function figures(run) {
     figure("Held-out success", rates, latest ? interval(latest) : "not measured so far"),
     !run.evaluation && figure("Learner steps", [count(steps), h("span.muted", ` / ${count(run.planned_steps)}`)],
       meter(steps / run.planned_steps)),
-    figure("Episodes", count(run.episodes), run.evaluation ? "with retries" : "with evaluations and retries"),
-    figure("Time", duration(seconds), seconds > 0 && `${number((60 * run.episodes) / seconds)} episodes a minute`));
+    figure("Episodes", count(run.episodes), run.evaluation ? "including retries" : "including evaluations"),
+    figure("Time", duration(seconds), status === "running" || !seconds
+      ? "up to the last learner step"
+      : `${number((60 * run.episodes) / seconds)} episodes a minute`));
 }
 
 function learning({ curves, summary, planned_steps: planned }) {
@@ -46,10 +48,11 @@ function example({ counts, pairs: [first] }) {
     h("a", { href: link("pairs") }, `${count(counts.learned)} learned, ${count(counts.lost ?? 0)} lost`), pair(first));
 }
 
-function stages({ busy, bottleneck, advice }) {
+function stages({ busy, episode_time: spent, bottleneck, advice }) {
   return panel("Stage load", "share of capacity in use",
     h(".stages", Object.entries(busy).map(([name, share]) =>
       [h("span", name), meter(share, name === bottleneck ? "held" : "plain"), h("span.number", percent(share))])),
+    h("p.aside", "An episode's time: ", Object.entries(spent).map(([name, share]) => `${name} ${percent(share)}`).join(", ")),
     h("p.advice", h("strong", `Bottleneck: ${bottleneck}. `), advice));
 }
 
@@ -89,9 +92,10 @@ export async function overview(values, run) {
   ]);
   const { reason, warnings, stages: load } = run.summary;
   return h(".stack",
-    [reason, ...warnings].map((text) => text && h("p.notice", text)),
+    reason && h("p.notice", reason),
     figures(run),
     !run.evaluation && h(".split.tall", learning(run), example(learned)),
     h(".split", table(values, lines, run), load && stages(load)),
-    curves(run.curves));
+    curves(run.curves),
+    warnings.length > 0 && panel("Warnings", null, warnings.map((text) => h("p.notice", text))));
 }
