@@ -37,12 +37,21 @@ class WebPages:
         self.spares: deque[asyncio.Task[Window]] = deque()
 
     async def session(self) -> "WebSession":
-        spare = self.spares.popleft() if self.spares else self._prepare()
+        while self.spares:
+            with contextlib.suppress(PlaywrightError, RunError):  # it died while it waited
+                return await self._take(self.spares.popleft())
+        return await self._take(self._prepare())
+
+    async def _take(self, spare: asyncio.Task[Window]) -> "WebSession":
         try:
-            return WebSession(await asyncio.shield(spare), self, self._config)
+            window = await asyncio.shield(spare)
         except asyncio.CancelledError:
             self.spares.appendleft(spare)
             raise
+        if window.crashed:
+            await window.close()
+            raise RunError("The page crashed.")
+        return WebSession(window, self, self._config)
 
     def refill(self) -> None:
         """Replaces a context that has ended. Now, so as not to compete with a page's load."""
@@ -186,7 +195,8 @@ class WebSession:
             try:
                 return await asyncio.wait_for(read(tab), _READ_SECONDS * 2**attempt)
             except TimeoutError:
-                await stop_loading(self.window, tab)
+                if self.window.navigating:
+                    await stop_loading(self.window, tab)
             except (PlaywrightError, ScriptError):
                 await settle(self.window, 0, time.monotonic() + _READ_SECONDS)
         return await read(await self.window.tab())

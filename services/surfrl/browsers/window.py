@@ -29,7 +29,7 @@ class Window:
         self._tabs: dict[Page, Tab] = {}
         self._chores: set[asyncio.Task[None]] = set()
         self._notices: list[str] = []
-        self._crashed = False
+        self.crashed = False
         self.requests: set[Request] = set()  # unfinished, and begun since the last action
         self.opening = False  # a tab was asked for, and has not appeared yet
         self.navigated_at = 0.0
@@ -72,10 +72,14 @@ class Window:
     def tabs(self) -> int:
         return len(self._pages)
 
+    @property
+    def navigating(self) -> bool:
+        return any(map(_loads_a_tab, self.requests))
+
     async def tab(self) -> Tab:
         """The newest tab that is still open: the one that the agent sees."""
         while True:
-            if self._crashed:
+            if self.crashed:
                 raise RunError("The page crashed.")
             if not self._pages:
                 raise RunError("The page was closed.")
@@ -134,7 +138,7 @@ class Window:
             self._pages.remove(page)
 
     def _on_crash(self, page: Page) -> None:
-        self._crashed = True
+        self.crashed = True
         self._later(page.close())  # calls that wait for it then fail at once
 
     def _on_dialog(self, dialog: Dialog) -> None:
