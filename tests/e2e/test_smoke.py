@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from surfrl import api
-from surfrl.cli.export import _fetch
+from surfrl.cli.export import fetch_version
 from surfrl.models.processor import Processor
 from surfrl.runs.folder import read_config
 from tests import runs
@@ -81,7 +81,9 @@ def test_plain_transformers_gives_the_trained_policys_log_probabilities(trained,
     async def served():
         engine = await start_engine(config)
         untrained = await engine.score(prompt, ids)
-        await _fetch(config, runs.summary(trained.folder)["run"], config.run.steps, tmp_path / "v")
+        await fetch_version(
+            config, runs.summary(trained.folder)["run"], config.run.steps, tmp_path / "v"
+        )
         await engine.load(tmp_path / "v")
         return untrained, await engine.score(prompt, ids)
 

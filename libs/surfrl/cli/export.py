@@ -27,7 +27,7 @@ def export(folder: Path, out: Path, version: int | None) -> int:
         raise InputError(f"{out} exists and is not empty. Choose a new folder.")
     number = summary.steps if version is None else version
     with scratch_folder("export") as scratch:
-        asyncio.run(_fetch(config, summary.run, number, scratch))
+        asyncio.run(fetch_version(config, summary.run, number, scratch))
         from surfrl.models.export import write_model
 
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def export(folder: Path, out: Path, version: int | None) -> int:
     return number
 
 
-async def _fetch(config: Config, run: str, number: int, folder: Path) -> None:
+async def fetch_version(config: Config, run: str, number: int, folder: Path) -> None:
     async with supervised(config, ["checkpoints"]) as supervisor:
         store = Store(supervisor.config.services.store_address(), config.rpc)
         try:

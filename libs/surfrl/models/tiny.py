@@ -1,9 +1,11 @@
 """Small random models of the real architectures, for runs that download nothing."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -17,7 +19,6 @@ _TEXT = {
     "num_key_value_heads": 1,
     "vocab_size": 384,
     "max_position_embeddings": 32768,
-    "initializer_range": 0.06,
 }
 _SMOL_TOKENS = [
     *("<|im_start|>", "<|im_end|>", "<end_of_utterance>"),
@@ -51,9 +52,15 @@ def write_tiny_model(name: str, folder: Path) -> None:
         else _tokenizer(_QWEN_TOKENS, "<|im_end|>", _QWEN_CHAT)
     )
     config, processor = _smolvlm(tokenizer) if smol else _qwen(tokenizer, name == "tiny-qwen3-vl")
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = transformers.AutoModelForImageTextToText.from_config(config)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    # Stored adapters need the same base on every machine and in every release, and only numpy's
+    # RandomState promises that.
+    for key, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            noise = np.random.RandomState(zlib.crc32(key.encode())).normal(size=parameter.shape)
+            parameter.data.copy_(torch.from_numpy(noise * 0.06))
+        else:
+            parameter.data.fill_(0 if key.endswith("bias") else 1)
     if not smol:  # like the published models', which engines read and must not sample by
         ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
         model.generation_config = transformers.GenerationConfig(

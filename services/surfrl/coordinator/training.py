@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import structlog
+
 from surfrl.coordinator import retention
 from surfrl.coordinator.episodes import Runner
 from surfrl.coordinator.groups import Group, make_batch, stored_groups
@@ -17,6 +19,8 @@ from surfrl.errors import RunError
 from surfrl.runs.summary import rate_of
 from surfrl.store.client import Store
 from surfrl.v1.learner_pb2 import TrainStepResponse
+
+log = structlog.get_logger()
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Training:
         rollout = Rollout(self.runner, self.progress, done)
         self.progress.begin("train", done, total)
         self.runner.meters.restart()
+        log.info("training begins", step=done + 1, wall_seconds=self.record.seconds())
         async with asyncio.TaskGroup() as background:
             episodes = background.create_task(rollout.run())
             serving = None

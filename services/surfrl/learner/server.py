@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 Reply = TypeVar("Reply")
 
-MAX_REQUEST_BYTES = 2**30
+MAX_REQUEST_BYTES = 2**29
 _MAX_WAITING = 8
 _OPEN, _TRAIN = b"o", b"t"
 
