@@ -1,5 +1,5 @@
 # One script on three environments. Their rewards do not compare, so read each row by itself.
-# MountainCar needs many more steps than these before it rises above -200.
+# MountainCar and Acrobot stay at their worst scores, -200 and -500, in so few steps.
 dir: sweeps/environments
 files: [dqn.py]
 requirements: requirements.txt

@@ -30,7 +30,7 @@ objective = ClipPPOLoss(actor, critic)
 optimizer = torch.optim.Adam(objective.parameters(), float(os.getenv("LEARNING_RATE", "0.003")))
 
 for batch in range(1, BATCHES + 1):
-    with torch.no_grad():
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
         steps = advantage(env.rollout(BATCH, actor, break_when_any_done=False))
     for _ in range(8):
         for rows in torch.randperm(BATCH).split(250):

@@ -104,7 +104,8 @@ def test_any_setting_is_planned_or_refused_as_input(key, value):
 
 def test_an_override_replaces_a_dotted_parameter(tmp_path):
     (tmp_path / "s.yaml").write_text("dir: o\nrecipe: smoke\ngrid: {run.seed: [1], a.b: [1e-4]}")
-    sweep = load_sweep(tmp_path / "s.yaml", ["grid.run.seed=[2,3]"])
+    sweep = load_sweep(tmp_path / "s.yaml", ["grid.run.seed=[2,3]", "dir=1e-4"])
+    assert sweep.dir == Path("1e-4")
     assert sweep.grid == {"run.seed": [2, 3], "a.b": [0.0001]}
 
 

@@ -63,7 +63,9 @@ def _plot(results: Results) -> bytes:
     for row, setting in enumerate(settings):
         seeds = [value for name in setting.trials if (value := values[name]) is not None]
         if setting.interval:
-            axes.plot(setting.interval, [row, row], color="C0", alpha=0.35, linewidth=6)
+            axes.plot(
+                setting.interval, [row, row], color="C0", alpha=0.35, lw=6, solid_capstyle="butt"
+            )
         axes.plot(seeds, [row] * len(seeds), "|", color="0.25", markersize=12)
         axes.plot([setting.mean or 0], [row], "o", color="C0")
     varied = results.varied()

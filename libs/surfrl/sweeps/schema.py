@@ -219,7 +219,7 @@ class Sweep(Section):
 def load_sweep(path: str | Path, overrides: Iterable[str] = ()) -> Sweep:
     """The sweep in a YAML file, changed by `key=value` overrides."""
     document = read_yaml(Path(path))
-    apply_overrides(document, overrides)
+    apply_overrides(document, overrides, {"dir", "source", "command", "start_from"})
     return validate(Sweep, {"source": Path(path).parent} | document)
 
 
