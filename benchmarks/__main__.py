@@ -1,4 +1,4 @@
-"""`make bench`: the named benchmarks, or all, one after another. Keep the machine otherwise idle."""
+"""`make bench`: the named benchmarks, or all, in turn. Keep the machine otherwise idle."""
 
 import subprocess
 import sys

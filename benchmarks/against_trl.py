@@ -147,15 +147,11 @@ async def compare(arguments, root, shared):
             times[name].append(
                 await time_to(arguments.target, evaluator, seconds[name], adapter, arguments.every)
             )
-    print(
-        f"episodes per second: {statistics.median(paces):.2f}x ({min(paces):.2f} to {max(paces):.2f})"
-    )
+    print(f"pace: {statistics.median(paces):.2f}x ({min(paces):.2f} to {max(paces):.2f})")
     if arguments.target:
         print({name: [round(each, 1) for each in values] for name, values in times.items()})
         ratio = statistics.median(times["TRL"]) / statistics.median(times["surfrl"])
-        print(
-            f"time to {arguments.target:.0%} held-out success: {ratio:.2f}x sooner (inf: not reached)"
-        )
+        print(f"time to {arguments.target:.0%}: {ratio:.2f}x sooner (inf: not reached)")
 
 
 def main():

@@ -1,5 +1,5 @@
 """Simulated: the asynchronous loop against lock-step batches, its own synchronous mode, and its
-slowest stage alone. The coordinator's loop and journal are real; all else is delays in virtual time.
+slowest stage alone. The coordinator's loop and journal are real; the rest is virtual delays.
 
 The medians are of a real page (3 s to open, 1.5 s to act), an 8B model (2 s a reply), a hosted
 judge (8 s) and 16 training GPUs (about 20 s for 128 episodes). Episodes end with a chance of 10% at

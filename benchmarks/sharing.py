@@ -13,7 +13,7 @@ import torch
 from tests.learning import Student, tiny_config, written
 from tests.models import png, prompt_of
 
-WORDS = ["click", "the", "button", "link", "submit", "search", "cancel", "next", "previous", "order", "cart", "blue", "shoes"]
+WORDS = ["click", "the", "button", "link", "submit", "search", "cancel", "next", "order", "cart"]
 
 
 def batch(student, steps, groups, offset):

@@ -25,7 +25,7 @@ class Coordinator:
 
     async def start(self, request: pb.StartRunRequest, patience: float | None = None) -> pb.Run:
         reply = await self.peer.call(self.stub.StartRun, request, timeout=600, patience=patience)
-        return reply.run  # type: ignore[no-any-return]
+        return reply.run
 
     async def follow(
         self,

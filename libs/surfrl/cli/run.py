@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import uuid
+from typing import Any
 
 from surfrl.cli.control import Coordinator, conclude
 from surfrl.cli.report import describe, print_result
@@ -22,14 +23,15 @@ def run(arguments: argparse.Namespace) -> int:
 async def _control(arguments: argparse.Namespace, config: Config) -> None:
     coordinator = Coordinator(arguments.address, config.rpc)
     stub, verb = coordinator.stub, arguments.verb
-    method, request = {
+    calls: dict[str, tuple[Any, Any]] = {
         "status": (stub.GetRun, pb.GetRunRequest()),
         "follow": (stub.GetRun, pb.GetRunRequest()),
         "pause": (stub.PauseRun, pb.PauseRunRequest()),
         "resume": (stub.PauseRun, pb.PauseRunRequest(resume=True)),
         "stop": (stub.StopRun, pb.StopRunRequest()),
         "start": (stub.StartRun, _start_request(arguments, config)),
-    }[verb]
+    }
+    method, request = calls[verb]
     try:
         reply = await coordinator.peer.call(
             method, request, timeout=600, patience=_PATIENCE_SECONDS

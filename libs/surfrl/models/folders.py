@@ -12,7 +12,7 @@ from surfrl.errors import InputError
 
 MODEL_TYPES = ("idefics3", "smolvlm", "qwen3_vl", "qwen2_5_vl")
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-_TINY_EDITION = 2  # rises when the tiny models change, so that no stale copy is used
+_TINY_EDITION = 3  # rises when the tiny models change, so that no stale copy is used
 
 
 def model_type(name: str) -> str:

@@ -34,7 +34,7 @@ class Processor:
         self.family = FAMILIES[self.config.model_type](
             self.folder, self.config, settings.image_side
         )
-        self.image_id: int = self.tokenizer.convert_tokens_to_ids(self.family.placeholder)
+        self.image_id: int = self.tokenizer.get_vocab()[self.family.placeholder]
         self.end_id: int = self.tokenizer.eos_token_id
         self.vocabulary_size: int = self.config.get_text_config().vocab_size
         self.grammars = Grammars(self.tokenizer, self.vocabulary_size)

@@ -46,11 +46,11 @@ class EmbeddedEngine:
         reply = Reply(self._processor, prompt, sampling)
         if reply.completion:
             return reply.completion
-        future = self._waiting[reply] = asyncio.get_running_loop().create_future()
+        self._waiting[reply] = asyncio.get_running_loop().create_future()
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._work())
         try:
-            return await future
+            return await self._waiting[reply]
         finally:
             self._waiting.pop(reply, None)
 

@@ -88,7 +88,7 @@ class Scorer(nn.Module):
         return Item(tokens, [Choice(len(tokens) - 1, 0, np.arange(2), 0)], 1, 0, 0)
 
     def _recompute_layers(self) -> None:
-        from torch.distributed._composable import checkpoint
+        from torch.distributed._composable.checkpoint_activation import checkpoint
 
         for layer in self.policy.decoder.layers:
             checkpoint(layer, preserve_rng_state=False)
