@@ -101,7 +101,7 @@ class Runner:
         try:
             async with self.browsers.lease(request) as page:
                 start = time.monotonic()
-                episode.instruction = task.task_name or page.instruction
+                episode.instruction = page.instruction if task.builtin else task.task_name
                 await self._drive(assignment, page, episode)
                 selectors = scorer.selectors(task)
                 content = None if selectors is None else await page.read(selectors)
