@@ -13,7 +13,7 @@ from torchrl.objectives.value import GAE
 
 SEED = int(os.getenv("SEED", "0"))
 BATCH = 1000
-BATCHES = int(os.getenv("RL_TIMESTEPS", "8000")) // BATCH
+BATCHES = int(os.getenv("RL_TIMESTEPS", "4000")) // BATCH
 
 torch.manual_seed(SEED)
 env = GymEnv("CartPole-v1", categorical_action_encoding=True)
