@@ -10,8 +10,14 @@ fail() {
   exit "${2:-1}"
 }
 
+# The lines of .env, without what editors add.
+lines() {
+  [[ ! -f .env ]] || awk '{ sub(/\r$/, ""); gsub(/\r/, "\n"); print }' .env |
+    sed -E $'1s/^\xef\xbb\xbf//; s/^[[:space:]]*(export +)?([A-Za-z0-9_]+) *= */\\2=/'
+}
+
 saved() {
-  [[ ! -f .env ]] || tr -d '\r' <.env | sed -n "s/^$1='\(.*\)'\$/\1/p"
+  lines | sed -n "s/^$1=//p" | sed -E "\$!d; s/^('([^']*)'|\"([^\"]*)\"|([^'\" ]*)).*/\2\3\4/"
 }
 
 # Other lines of .env, such as the user's keys, are kept.
@@ -20,7 +26,7 @@ save() {
   (
     umask 077
     {
-      [[ ! -f .env ]] || sed "/^$1=/d" .env | awk 1
+      lines | sed "/^$1=/d"
       printf "%s='%s'\n" "$1" "$2"
     } >.env.new
   )
@@ -113,14 +119,16 @@ write_replicas() {
 }
 
 save_all() {
-  local name token profiles=$DEVICE endpoint=${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+  local name token profiles=$DEVICE collector=http://collector:4317 endpoint
   token=${SURFRL_TOKEN:-$(saved SURFRL_TOKEN)}
   [[ $token != *[$'\n'\']* ]] || fail "SURFRL_TOKEN may hold no ' and no line break." 2
   save SURFRL_TOKEN "${token:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}"
   for name in DEVICE FILES RECIPE RUN SETTINGS OBSERVE INFERENCE BROWSERS RANKS TENSOR_PARALLEL; do
     save "SURFRL_$name" "${!name}"
   done
-  if ((OBSERVE)); then profiles+=,observability endpoint=http://collector:4317; fi
+  endpoint=${OTEL_EXPORTER_OTLP_ENDPOINT-$(saved OTEL_EXPORTER_OTLP_ENDPOINT)}
+  [[ $endpoint != "$collector" ]] || endpoint=
+  if ((OBSERVE)); then profiles+=,observability endpoint=$collector; fi
   save COMPOSE_PROFILES "$profiles"
   save OTEL_EXPORTER_OTLP_ENDPOINT "$endpoint"
 }
@@ -173,6 +181,9 @@ command -v docker >/dev/null || fail "Docker is not installed. $instead"
 docker compose version >/dev/null 2>&1 || fail "Docker lacks its compose plugin. $instead"
 docker info >/dev/null 2>&1 || fail "Docker's engine does not answer; start it. $instead"
 [[ $1 == up || -f .env ]] || fail "nothing has been started here. Run: make up"
+if [[ -f .env ]] && IFS= read -r -d '' <.env; then # it holds a NUL
+  fail "deploy/compose/.env is not UTF-8. Save it as UTF-8." 2
+fi
 
 case $1 in
   up) up ;;

@@ -135,7 +135,7 @@ job "surfrl" {
 
       restart {
         attempts = 10
-        interval = "5m"
+        interval = "1m"
         delay    = "5s"
         mode     = "delay"
       }

@@ -71,20 +71,23 @@ def test_a_second_up_keeps_the_token_the_choices_and_the_users_keys(checkout):
 
 
 @pytest.mark.parametrize(
-    "encoded",
+    "text",
     [
-        "\ufeffHF_TOKEN=mine\r\n\r\n".encode(),
-        b"# keys\nexport HF_TOKEN='mine'",
+        "\ufeffSURFRL_TOKEN=own\r\n\r\nHF_TOKEN=mine\r\n",
+        "SURFRL_TOKEN='own' # shared\rHF_TOKEN=mine # read-only\r",
+        "# keys\nexport SURFRL_TOKEN = \"own\" \nHF_TOKEN='mine'",
     ],
 )
-def test_an_env_file_survives_an_editor(checkout, encoded):
-    token = checkout.up(RECIPE="smoke")["learner-cpu"]["environment"]["SURFRL_TOKEN"]
-    checkout.env_file.write_bytes(
-        encoded + b"\n" + checkout.env_file.read_bytes().replace(b"\n", b"\r\n")
-    )
-    learner = checkout.up()["learner-cpu"]
-    assert "smoke" in learner["command"]
-    assert learner["environment"].items() >= {"SURFRL_TOKEN": token, "HF_TOKEN": "mine"}.items()
+def test_an_env_file_is_read_as_editors_and_people_write_it(checkout, text):
+    checkout.env_file.write_bytes(text.encode())
+    environment = checkout.up()["learner-cpu"]["environment"]
+    assert (environment["SURFRL_TOKEN"], environment["HF_TOKEN"]) == ("own", "mine")
+
+
+def test_an_env_file_in_utf16_is_refused_and_left_alone(checkout):
+    checkout.env_file.write_text("HF_TOKEN=mine\n", "utf-16")
+    assert "Save it as UTF-8" in checkout.make("up").stderr
+    assert checkout.env_file.read_text("utf-16") == "HF_TOKEN=mine\n"
 
 
 def test_each_replica_has_its_own_address_and_gpus(checkout):
