@@ -1,7 +1,6 @@
 """A stored run: opened by this release, damaged, and on a full disk."""
 
 import contextlib
-import json
 import shutil
 import sqlite3
 import subprocess
@@ -29,25 +28,29 @@ def resume(folder, steps):
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
-def test_the_run_of_every_release_opens_whole_and_goes_on_despite_damage(fixture, tmp_path):
+def test_the_run_of_every_release_opens_whole_and_goes_on(fixture, tmp_path):
     folder = Path(shutil.copytree(fixture, tmp_path / "run"))
     summary, before = read_summary(folder), runs.metrics(folder)
     assert read_config(folder).run.steps == summary.steps == len(before) == 2
     with contextlib.closing(Journal(folder)) as journal:
         assert journal.metrics() == before
         assert all(journal.episode(id).steps for (id,) in journal.query("SELECT id FROM episodes"))
-    # The newest weights and the newest save both hold this chunk's tensors; spoil every big chunk
-    # of step 2, so that only the save of step 1 and the journal's batch can bring it back.
-    spoiled = 0
-    for digest in json.loads((fixture / "newest-chunks.json").read_text()):
-        [path] = folder.rglob(f"*{digest[-40:]}*")
-        path.write_bytes(bytes([path.read_bytes()[0] ^ 1]) + path.read_bytes()[1:])
-        spoiled += 1
     done = resume(folder, 3)
-    assert spoiled == 2 and done.returncode == 0, done.stderr
-    assert "Version 2 was damaged" in done.stdout
+    assert done.returncode == 0, done.stderr
     assert runs.metrics(folder)[:2] == before and read_summary(folder).steps == 3
     assert read_summary(folder).eval.before == summary.eval.before
+
+
+def test_damaged_weights_and_a_damaged_save_are_trained_again_from_the_save_before(stored):
+    old = set(stored.glob("store/*/uploads/*/*"))
+    assert resume(stored, 3).returncode == 0
+    for chunk in set(stored.glob("store/*/uploads/*/*")) - old:
+        chunk.write_bytes(b"\xff" + chunk.read_bytes()[1:])
+    done = resume(stored, 4)
+    assert done.returncode == 0, done.stderr
+    assert "Version 3 was damaged" in done.stdout
+    assert "skipping a damaged save" in (stored / "logs/learner.log").read_text()
+    assert [line["step"] for line in runs.metrics(stored)] == [1, 2, 3, 4]
 
 
 def test_a_newer_format_is_refused_clearly(stored):

@@ -9,7 +9,7 @@ from surfrl.v1.coordinator_pb2 import StartRunRequest
 
 
 def requested_config(request: StartRunRequest, own: Config) -> Config:
-    """Where the services are, and how they talk, is always this coordinator's own setting."""
+    """The run's settings, as its folder keeps them."""
     if request.recipe:
         document = read_recipe(request.recipe)
         document.setdefault("run", {})["dir"] = str(own.run.dir.parent / request.recipe)
@@ -23,7 +23,10 @@ def requested_config(request: StartRunRequest, own: Config) -> Config:
             _confine(key, Path(each), Path.cwd(), own.run.dir.parent)
     if config.tasks.reward not in (None, own.tasks.reward):
         raise InputError("tasks.reward runs code, so the coordinator must be started with it.")
-    return config.model_copy(update={"services": own.services, "rpc": own.rpc})
+    # The services that `surfrl train` starts end with it, so their addresses are not worth keeping.
+    passing = request.config_json and not config.services.coordinator
+    services = config.services if passing else own.services
+    return config.model_copy(update={"services": services, "rpc": own.rpc})
 
 
 def _files(config: Config) -> list[tuple[str, tuple[str, ...]]]:

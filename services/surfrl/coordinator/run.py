@@ -8,6 +8,7 @@ import structlog
 
 from surfrl.chat import ChatClient
 from surfrl.config.model import RANDOM_MODEL
+from surfrl.config.rpc import ServicesConfig
 from surfrl.config.schema import Config
 from surfrl.coordinator import evaluation
 from surfrl.coordinator.browsers import Browsers, GrpcNode, Node
@@ -35,11 +36,14 @@ log = structlog.get_logger()
 class Run:
     """Making one claims its folder; `go` does the work and gives the folder up."""
 
-    def __init__(self, config: Config, inputs: Inputs, evaluate: bool) -> None:
-        self.config, self.evaluate, self._inputs = config, evaluate, inputs
+    def __init__(
+        self, config: Config, services: ServicesConfig, inputs: Inputs, evaluate: bool
+    ) -> None:
+        self.config = config.model_copy(update={"services": services})
+        self.evaluate, self._inputs = evaluate, inputs
         self.progress, self.bad_input = Progress(), False
         self._learner: Learner | None = None
-        _require_services(config, evaluate)
+        _require_services(self.config, evaluate)
         with contextlib.ExitStack() as held:
             held.enter_context(folder.owning(config.run.dir, "coordinator"))
             self._journal = Journal(config.run.dir, write=True)

@@ -79,13 +79,14 @@ class CoordinatorServer(CoordinatorServiceServicer):
             config = requested_config(request, self._config)
             if self._current:
                 request_id, run, task = self._current
-                same = run.config == config and run.evaluate == request.evaluate
+                connected = config.model_copy(update={"services": self._config.services})
+                same = run.config == connected and run.evaluate == request.evaluate
                 if (request_id and request_id == request.request_id) or (same and not task.done()):
                     return
                 if not task.done():
                     raise ConflictError(f"The run in {run.config.run.dir} is going. Stop it first.")
             inputs = await asyncio.to_thread(load_inputs, config, request.evaluate)
-            run = Run(config, inputs, request.evaluate)
+            run = Run(config, self._config.services, inputs, request.evaluate)
             self._current = request.request_id, run, asyncio.create_task(self._see_through(run))
             self._active.parent.mkdir(parents=True, exist_ok=True)
             replace_file(self._active, json_format.MessageToJson(request))
