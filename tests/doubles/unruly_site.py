@@ -48,6 +48,7 @@ PAGES = {
     "select": """<select aria-label=Size onchange="document.title = this.value">
         <option>Small<option>Medium<option disabled>Sold out<option>Large</select>""",
     "blocked-head": "<script src=/never></script><button>After</button>",
+    "blocked-style": "<link rel=stylesheet href=/never><button>After</button>",
     "stuck-image": f"<img src=/never><button {CLICKED}>Go</button><a href=/never>Never</a>",
     "restless": "<button>Go</button><p id=t><script>setInterval(() => t.append('.'), 9)</script>",
     "frozen": "<button onclick='for (;;);'>Freeze</button>",

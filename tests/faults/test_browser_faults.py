@@ -43,8 +43,9 @@ def test_a_link_that_never_answers_is_stopped_and_the_page_stays(node, site):
         assert page.click("Go").title == "clicked Go"
 
 
-def test_a_script_that_never_arrives_is_stopped(node, site):
-    with node.open(f"{site.url}/blocked-head") as page:
+@pytest.mark.parametrize("name", ["blocked-head", "blocked-style"])
+def test_a_script_or_style_that_never_arrives_is_stopped(node, site, name):
+    with node.open(f"{site.url}/{name}") as page:
         assert "too long" in page.seen.notice and page.seen.screenshot
 
 

@@ -29,9 +29,9 @@ async def settle(window: Window, seconds: float, give_up: float) -> None:
         except TimeoutError:
             return await stop_loading(window, tab)
         except (PlaywrightError, ScriptError):  # the document or tab went away under the call
-            state = {"busy": True, "parsing": True, "painted": False}
+            state = {"busy": True, "parsing": True, "drawable": False}
         now = time.monotonic()
-        blank = window.opening or (state["parsing"] and not state["painted"])
+        blank = window.opening or not state["drawable"]
         if now > give_up and blank:
             return await stop_loading(window, tab)
         if now > give_up or (now > max(began, window.navigated_at) + seconds and not blank):
@@ -48,12 +48,13 @@ async def settle(window: Window, seconds: float, give_up: float) -> None:
 async def stop_loading(window: Window, tab: Tab) -> None:
     window.opening = False
     window.tell("The page took too long to load, and was stopped.")
-    with contextlib.suppress(PlaywrightError):
+    with contextlib.suppress(PlaywrightError, ScriptError):
         await tab.devtools.send("Page.stopLoading")
+        await tab.call("surfrl.unblock")
 
 
 async def _activity(tab: Tab) -> dict[str, bool]:
     while (state := await tab.call("window.surfrl?.activity", _QUIET_MS)) is None:
         # Some documents, such as a pop-up's first, start without our script.
         await tab.call(f"(() => {{ window.surfrl || {SCRIPT} }})")
-    return {key: bool(state[key]) for key in ("busy", "parsing", "painted")}
+    return {key: bool(state[key]) for key in ("busy", "parsing", "drawable")}

@@ -13,6 +13,7 @@ const watch = (root) =>
   changes.observe(root, { subtree: true, childList: true, attributes: true, characterData: true });
 watch(document);
 shadowWatchers.push(watch);
+listen.call(document, "readystatechange", () => changes.takeRecords(), { once: true });
 
 // Only timers that input or loading starts count, as with a debounced search box; polling does not.
 window.setTimeout = function setTimeout(work, milliseconds) {
@@ -24,14 +25,26 @@ window.setTimeout = function setTimeout(work, milliseconds) {
 };
 window.print = () => {};
 
+// A document that was stopped in its head is never painted, and a capture would wait for ever.
+surfrl.unblock = () => {
+  if (document.body || !document.head) return;
+  document.documentElement.append(document.createElement("body"));
+  for (const script of document.querySelectorAll("script")) script.remove();
+  window.stop();
+};
+
 surfrl.activity = (quietMilliseconds) => {
   const moving = (animation) =>
     animation.playState === "running" &&
     animation.effect?.getComputedTiming().endTime <= MAX_DELAY_MS;
+  const painted = performance.getEntriesByType("paint").length > 0;
+  const blocked = () =>
+    document.readyState === "loading" ||
+    [...document.querySelectorAll("head link[rel=stylesheet]")].some((link) => !link.sheet);
   const changed = clock() - Math.max(lastChange, lastTimerDue || -Infinity) < quietMilliseconds;
   return {
     busy: changed || document.getAnimations().some(moving),
     parsing: document.readyState === "loading",
-    painted: performance.getEntriesByType("paint").length > 0,
+    drawable: painted || document.readyState === "complete" || !blocked(),
   };
 };
