@@ -133,5 +133,11 @@ async def test_a_task_and_seed_give_the_same_episode_whatever_ran_before(tasks):
             if await play(pages, task, 1, steps=2) != fresh:
                 differing.append(task)
         assert differing == []
+        # None of this may come from loading the page again.
+        await play(pages, "miniwob/click-dialog", 1, steps=1)
+        requests = []
+        pages.idle[0].tab.page.on("request", lambda request: requests.append(request.url))
+        await play(pages, "miniwob/click-dialog", 2, steps=1)
+        assert not [url for url in requests if url.endswith(".html")]
     finally:
         await chromium.close()
