@@ -1,12 +1,16 @@
 """The metric sinks, through resumes, crashes and hangs."""
 
+import json
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
 from structlog.testing import capture_logs
 
 from surfrl.config.loading import load_config
+from surfrl.rpc.ports import free_port
 from surfrl.telemetry.sinks import Sinks
 from tests.metrics import from_tensorboard, from_wandb, offline_wandb
 
@@ -79,3 +83,24 @@ def test_a_sink_that_cannot_write_says_why_in_one_line(tmp_path, capfd):
 def test_without_a_step_nothing_is_left_behind(tmp_path):
     session(tmp_path, "tensorboard=true", [], [])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dead_collector_costs_one_json_warning_and_lets_the_process_end():
+    program = f"""
+import sys
+from surfrl.config.telemetry import TelemetryConfig
+from surfrl.telemetry import logs, tracing
+logs.configure("test")
+tracing.configure("test", TelemetryConfig(otlp_endpoint="http://127.0.0.1:{free_port()}"))
+for number in range(2000):
+    with tracing.new_trace("episode"):
+        pass
+sys.stdin.read()
+tracing.shutdown()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as process:
+        warning = json.loads(process.stderr.readline())
+        process.stdin.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+    assert "UNAVAILABLE" in warning["cause"]

@@ -1,12 +1,14 @@
 """OpenTelemetry traces and metrics over OTLP. Without an endpoint they cost next to nothing."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import structlog
 from opentelemetry import metrics, propagate, trace
 from opentelemetry.context import Context
 
@@ -15,6 +17,19 @@ from surfrl.config.telemetry import TelemetryConfig
 _FLUSH_SECONDS = 2
 _MAX_LINKS = 16384  # a learner step links to every episode of its batch; the SDK's limit is 128
 _providers: list[Any] = []
+_COMPLAINT_SECONDS = 60
+_sdk_log = logging.getLogger("opentelemetry")
+
+
+class _Complaints(logging.Handler):
+    """The SDK's warnings as JSON, and few: with the collector down, it warns at every retry."""
+
+    _quiet_until = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _COMPLAINT_SECONDS
+            structlog.get_logger().warning("telemetry has trouble", cause=record.getMessage())
 
 
 def configure(service: str, config: TelemetryConfig) -> None:
@@ -29,6 +44,7 @@ def configure(service: str, config: TelemetryConfig) -> None:
     from opentelemetry.sdk.trace import SpanLimits, TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+    _sdk_log.addHandler(_Complaints())
     resource = Resource.create({"service.name": f"surfrl-{service}"})
     limits = SpanLimits(max_links=_MAX_LINKS)
     tracer = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=limits)
@@ -42,6 +58,7 @@ def configure(service: str, config: TelemetryConfig) -> None:
 
 def shutdown() -> None:
     """Sends what is left, without waiting long for a collector that is down."""
+    _sdk_log.setLevel(logging.CRITICAL)  # a log's last line should be why the service ended
     threads = [threading.Thread(target=each.shutdown, daemon=True) for each in _providers]
     for thread in threads:
         thread.start()

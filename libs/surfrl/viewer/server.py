@@ -52,7 +52,8 @@ async def serving(config: Config, screenshots: Screenshots, port: int) -> AsyncI
             try:
                 await web.TCPSite(runner, config.rpc.host.strip("[]"), port).start()
             except OSError as error:
-                cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+                number = error.errno or 0  # negative for a name that does not resolve
+                cause = os.strerror(number) if number > 0 else error.strerror
                 raise InputError(
                     f"Cannot listen on {config.rpc.address(port)}: {cause}. "
                     "Choose another --port, or check rpc.host."
