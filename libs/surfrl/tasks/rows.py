@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from pydantic_core import from_json
 
@@ -49,7 +50,7 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def _text_rows(file: io.BufferedReader, head: bytes, path: Path) -> Iterator[Row]:
+def _text_rows(file: BinaryIO, head: bytes, path: Path) -> Iterator[Row]:
     # Bad bytes become surrogates, so that their fault comes with a line and a field.
     with io.TextIOWrapper(file, _encoding(head), errors="surrogateescape") as text:
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -218,7 +219,7 @@ def _table_row(names: list[str], cells: list[str], separator: str) -> object:
     return row
 
 
-def _parquet_rows(file: io.BufferedReader, path: Path) -> Iterator[Row]:
+def _parquet_rows(file: BinaryIO, path: Path) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
