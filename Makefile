@@ -50,4 +50,4 @@ bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 up down logs:
-	@scripts/$@.sh $(ARGS)
+	@scripts/compose.sh $@

@@ -44,6 +44,9 @@ if ! has_chromium; then
   fi
   has_chromium || { echo "Install Chromium or Chrome, and put it on the PATH." >&2; exit 1; }
 fi
-if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null && ! command -v bwrap >/dev/null; then
-  apt_install bubblewrap
+# Sweeps, tests and benchmarks use these. Training does not, so nobody is asked for a password.
+if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+  for program in bwrap:bubblewrap openssl:openssl rsync:rsync; do
+    command -v "${program%:*}" >/dev/null || apt_install "${program#*:}"
+  done
 fi

@@ -60,12 +60,16 @@ def config_text(config: Config) -> str:
 
 
 def read_config(folder: Path, overrides: Sequence[str] = ()) -> Config:
-    """A run's settings, pointing at where its folder is now, and at no running service."""
+    """A run's settings, pointing at where its folder is now.
+
+    Of its services only the store's address stays, and only if its files are not here.
+    """
     read_summary(folder)
     stored = load_config(folder / "config.yaml")
-    kept = stored.services.checkpoints
-    here = [f"run.dir={json.dumps(str(folder))}", "services=null"]
-    here += [f"services.checkpoints={kept}"] if kept else []
+    url, address = stored.checkpoints.url or str(folder / "store"), stored.services.checkpoints
+    here = [f"run.dir={json.dumps(str(folder), ensure_ascii=False)}", "services=null"]
+    if address and not Path(url).expanduser().is_dir():
+        here.append(f"services.checkpoints={address}")
     return load_config(folder / "config.yaml", [*here, *overrides])
 
 

@@ -62,8 +62,10 @@ async def evaluate(runner: Runner, progress: Progress, assignments: list[Assignm
     async with asyncio.TaskGroup() as running:
         while assignments:
             await room.acquire()
+            await runner.browsers.vacancy()
             await progress.unpaused.wait()
             running.create_task(one(assignments.pop()))
+            await asyncio.sleep(0)  # lets it queue for its page
 
 
 def result(runner: Runner, phase: str, version: int | None) -> Evaluation | None:

@@ -34,7 +34,7 @@ async def prune(
     kept_saves = [number for number in saves if number <= len(lines)][-_SAVES_KEPT:]
     replay_from = kept_saves[0] if len(kept_saves) == _SAVES_KEPT else 0
     # A learner that replays must find the weights that each number already names.
-    kept |= {number for number in weights if number > max(kept_saves, default=0)}
+    kept |= {number for number in weights if number > replay_from}
     doomed = [VersionId(run=run, kind=KIND_WEIGHTS, number=n) for n in weights if n not in kept]
     doomed += [VersionId(run=run, kind=KIND_STATE, number=n) for n in saves if n < replay_from]
     blobs: list[str] = []

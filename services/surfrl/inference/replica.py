@@ -63,10 +63,9 @@ class Replica:
             self.requests -= 1
 
     async def load(self, run: str, version: int | None) -> float:
-        """Loads and proves a version, and gives the probes' gap. An older version is ignored."""
+        """Loads and proves a version, and gives the probes' gap."""
         async with self._loading:
-            newer = self.version is not None and version is not None and self.version > version
-            if self.run != run or not (self.version == version or newer):
+            if (self.run, self.version) != (run, version):
                 await self._replace(run, version)
             return max(map(self._proof.gap, PROBE_NAMES)) if self._proof else 0.0
 
