@@ -13,7 +13,12 @@ def assert_trains(folder, engine, *overrides, bound):
         *("train", "smoke", f"run.dir={folder / 'run'}", f"run.steps={STEPS}"),
         *("model.name=tiny-qwen3-vl", f"inference.engine={engine}", "eval.episodes=4"),
         *("rollout.temperature=0.8", "rollout.groups_per_step=2", "rollout.max_staleness=1"),
-        *("learner.probe_tokens=160", f"algorithm.max_logprob_gap={bound}", *overrides),
+        *(
+            "rollout.oversampling=8",
+            "learner.probe_tokens=160",
+            f"algorithm.max_logprob_gap={bound}",
+            *overrides,
+        ),
     )
     assert result.returncode == 0, result.stdout + result.stderr
     metrics = _lines(folder / "run" / "metrics.jsonl")
