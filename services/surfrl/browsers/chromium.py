@@ -16,7 +16,16 @@ from surfrl.errors import RunError
 log = structlog.get_logger()
 
 _CLOSE_SECONDS = 3
+# A whole Chromium builds its address bar's pages for every window, at several times a tab's cost.
+_WINDOW_FEATURES = """WebUIOmniboxPopup WebUIOmniboxAimPopup WebUIOmniboxFullPopup InitialWebUI
+PreloadTopChromeWebUI WebUIReloadButton SpareRendererForSitePerProcess"""
+# Chromium reads only the last --disable-features, so ours repeats what Playwright turns off.
+_PLAYWRIGHT_FEATURES = """AimEnabled AvoidCorsURLLoaderRestartOnRedirect
+AvoidUnnecessaryBeforeUnloadCheckSync DestroyProfileOnBrowserClose HttpsFirstBalancedModeAutoEnable
+HttpsUpgrades LensOverlay MediaRouter NetworkTimeServiceQuerying OptimizationHints PaintHolding
+PreconnectToSearch SuppressFullscreenFromUnfocusedView ThirdPartyStoragePartitioning Translate"""
 _FLAGS = [
+    f"--disable-features={','.join(_WINDOW_FEATURES.split() + _PLAYWRIGHT_FEATURES.split())}",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-domain-reliability",
