@@ -55,7 +55,7 @@ def test_the_examples_do_what_the_page_says(session):
     assert "surfrl.v1.CoordinatorService" in outputs(" list$")[0]
     assert "rpc TrainStep" in outputs(" describe ")[0]
     assert json.loads(outputs("Health/Check")[0]) == {"status": "SERVING"}
-    assert json.loads(outputs("GetReplica")[0])["version"] >= 2
+    assert json.loads(outputs("GetReplica")[0])["engine"] == "embedded"
     assert json.loads(outputs("GetCapacity")[0])["capacity"] == 2
     assert [json.loads(each)["run"]["status"][7:] for each in outputs("CoordinatorService/")] == [
         *("RUNNING", "PAUSED", "PAUSED", "RUNNING", "INTERRUPTED", "INTERRUPTED")
