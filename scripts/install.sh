@@ -36,11 +36,11 @@ apt_install() {
 if ! has_chromium; then
   echo "Installing Chromium."
   if grep -qx ID=debian /etc/os-release 2>/dev/null; then
-    apt_install chromium fonts-liberation
+    apt_install chromium-headless-shell fonts-liberation
   elif command -v apt-get >/dev/null; then
-    .venv/bin/playwright install --with-deps chromium
+    .venv/bin/playwright install --with-deps --only-shell chromium
   else
-    .venv/bin/playwright install chromium
+    .venv/bin/playwright install --only-shell chromium
   fi
   has_chromium || { echo "Install Chromium or Chrome, and put it on the PATH." >&2; exit 1; }
 fi

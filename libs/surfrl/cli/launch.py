@@ -8,6 +8,7 @@ import uuid
 from surfrl.chromium import find_chromium
 from surfrl.cli.control import Coordinator, conclude
 from surfrl.cli.supervisor import supervised
+from surfrl.config.browsers import cluster_key
 from surfrl.config.plugins import load_function
 from surfrl.config.rpc import ServicesConfig
 from surfrl.config.schema import Config
@@ -47,6 +48,8 @@ def _check(config: Config, evaluate: bool) -> None:
     if "checkpoints" in own and config.services != ServicesConfig():
         raise InputError("Services that already run have a store. Give it as services.checkpoints.")
     inputs = load_inputs(config, evaluate)
+    if config.browsers.omniboxes_url or ("browsers" in own and config.browsers.omniboxes_port):
+        cluster_key()
     if "browsers" in own:
         find_chromium(config.browsers)
     if "inference" in own or "learner" in own:
