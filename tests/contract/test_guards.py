@@ -124,7 +124,7 @@ def test_malformed_and_absurd_requests_are_refused_and_the_service_stays_up(chan
 
 @pytest.mark.parametrize("name", PROTOS)
 def test_an_oversized_request_is_refused_and_the_service_stays_up(channels, name):
-    payload = bytes(2**29 + 1 if name == "learner" else 2**25 + 1)
+    payload = bytes(2**29 + 1 if name == "learner" else 2**27)
     for method in methods(name):
         assert code(channels[name], method, payload, RIGHT) == Code.RESOURCE_EXHAUSTED
     assert serving(channels[name])

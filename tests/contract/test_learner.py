@@ -9,7 +9,7 @@ from surfrl.models.processor import Processor
 from surfrl.rpc.client import Peer
 from surfrl.store.client import Store
 from surfrl.v1 import learner_pb2 as pb
-from surfrl.v1.checkpoints_pb2 import KIND_WEIGHTS, VersionId
+from surfrl.v1.checkpoints_pb2 import KIND_STATE, KIND_WEIGHTS, VersionId
 from surfrl.v1.learner_pb2_grpc import LearnerServiceStub
 from tests.learning import ONE_THREAD, TINY, tiny_config, written
 from tests.models import png, prompt_of
@@ -21,8 +21,13 @@ SPLIT = ["learner.micro_batch_tokens=60", "learner.probe_tokens=8"]
 
 
 @pytest.fixture(scope="module")
-def store_address(tmp_path_factory):
-    with service("checkpoints", f"checkpoints.url={tmp_path_factory.mktemp('store')}") as running:
+def store_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="module")
+def store_address(store_folder):
+    with service("checkpoints", f"checkpoints.url={store_folder}") as running:
         yield running.address
 
 
@@ -122,6 +127,20 @@ async def test_a_version_number_never_names_two_sets_of_weights(single, store_ad
     empty = pb.TrainStepRequest(run="taken", step=2)
     await client.peer.call(client.stub.TrainStep, empty)
     assert torch.equal(await client.weights(2, tmp_path), published)
+
+
+async def test_a_damaged_save_is_passed_over_for_the_one_before(
+    single, store_address, store_folder
+):
+    client = Client(single, store_address, "damaged", *LORA)
+    await client.open()
+    for step in (1, 2):
+        await client.train(step)
+    assert await client.open(committed=2) == 2
+    save = await client.store.manifest(VersionId(run="damaged", kind=KIND_STATE, number=2))
+    [chunk] = store_folder.glob(f"damaged/uploads/*/{save.files[0].chunks[0]}")
+    chunk.write_bytes(chunk.read_bytes()[:-1])
+    assert await client.open(committed=2) == 1
 
 
 async def test_too_wide_a_gap_stops_the_step_and_publishes_nothing(single, store_address):

@@ -41,7 +41,7 @@ def test_the_run_of_every_release_opens_whole_and_goes_on(fixture, tmp_path):
     assert read_summary(folder).eval.before == summary.eval.before
 
 
-def test_damaged_weights_and_a_damaged_save_are_trained_again_from_the_save_before(stored):
+def test_damaged_weights_are_trained_again_from_the_save_before(stored):
     old = set(stored.glob("store/*/uploads/*/*"))
     assert resume(stored, 3).returncode == 0
     for chunk in set(stored.glob("store/*/uploads/*/*")) - old:
@@ -49,7 +49,6 @@ def test_damaged_weights_and_a_damaged_save_are_trained_again_from_the_save_befo
     done = resume(stored, 4)
     assert done.returncode == 0, done.stderr
     assert "Version 3 was damaged" in done.stdout
-    assert "skipping a damaged save" in (stored / "logs/learner.log").read_text()
     assert [line["step"] for line in runs.metrics(stored)] == [1, 2, 3, 4]
 
 

@@ -54,7 +54,8 @@ class NamesAgent:
     def grammar(self, observation: pb.Observation) -> str:
         if not self._config.grammar:
             return ""
-        text = rf"[!-~][ -~]{{0,{self._config.text_chars - 1}}}"
+        # Without "<", free text cannot spell one of a model's added tokens.
+        text = rf"[!-;=-~][ -;=-~]{{0,{self._config.text_chars - 1}}}"
         options = [
             _escaped(start) + (text if open_ended else "")
             for start, open_ended in self._options(observation)

@@ -54,7 +54,7 @@ class Summary(BaseModel):
     groups: dict[str, int] = {}  # by fate
     retried_episodes: int = 0
     stages: Stages | None = None
-    judge: dict[str, float] = {}
+    judge: dict[str, int | float] = {}
     warnings: list[str] = []
 
 
