@@ -10,11 +10,13 @@ import structlog
 from surfrl.config.checkpoints import CheckpointsConfig
 from surfrl.config.loading import load_config
 from surfrl.coordinator import seeds
+from surfrl.coordinator.browsers import Browsers
 from surfrl.coordinator.groups import examples_of
 from surfrl.coordinator.retention import kept_versions
+from surfrl.coordinator.stages import Meters
 from surfrl.errors import RunError
 from surfrl.runs.journal import Journal, Slot
-from surfrl.v1.browsers_pb2 import Observation
+from surfrl.v1.browsers_pb2 import Observation, OpenLeaseRequest
 from surfrl.v1.episode_pb2 import OUTCOME_UNSCORED, Episode, EpisodeStep
 from tests.doubles.simulated import Cluster, Delays, in_virtual_time, train
 
@@ -124,6 +126,21 @@ def test_after_any_interruption_each_task_drawn_is_run_and_each_episode_counts_o
     unused = journal.groups_of(None)
     assert len(accounted) + len(unused) == journal.groups_drawn()
     assert all(version + bound >= 8 for _, _, version, _ in unused)
+
+
+def test_a_page_that_opens_after_its_episode_was_cancelled_is_given_back():
+    async def cancel_while_opening():
+        cluster = Cluster(Delays(reset=1, spread=0), pages=1)
+        browsers = Browsers([cluster], "run", 900, Meters())
+        await browsers.start()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.5), browsers.lease(OpenLeaseRequest()):
+                pytest.fail("the page opened too early")
+        assert cluster.leases
+        await browsers.close()
+        assert not cluster.leases
+
+    in_virtual_time(cancel_while_opening())
 
 
 def test_cloning_replays_only_successes_and_prefers_the_newest(tmp_path):

@@ -18,7 +18,7 @@ def _check_address(address: str) -> str:
 
 
 def _as_list(value: object) -> object:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
+    return value.replace(",", " ").split() if isinstance(value, str) else value or ()
 
 
 Address = Annotated[str, AfterValidator(_check_address)]

@@ -16,6 +16,7 @@ from surfrl.v1.browsers_pb2_grpc import BrowsersServiceStub
 
 _PAUSE_SECONDS = 0.25  # before a full or absent node is asked again
 _RECOUNT_SECONDS = 10
+_CLOSE_SECONDS = 3
 
 
 class PageLostError(Exception):
@@ -113,7 +114,8 @@ class Browsers:
         self._loads = [_Load(node) for node in nodes]
         self._run, self._patience, self._meters = run, patience, meters
         self._free = asyncio.Semaphore(0)
-        self._background: set[asyncio.Task[None]] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+        self._counting: asyncio.Task[None] | None = None
 
     @property
     def capacity(self) -> int:
@@ -126,7 +128,7 @@ class Browsers:
             await self._count()
             if not self.capacity:
                 await self._pause(give_up)
-        self._background.add(asyncio.create_task(self._keep_counting()))
+        self._counting = asyncio.create_task(self._keep_counting())
 
     async def vacancy(self) -> None:
         """Returns once every episode that waits for a page has one, and one more is free."""
@@ -136,24 +138,23 @@ class Browsers:
     @contextlib.asynccontextmanager
     async def lease(self, request: pb.OpenLeaseRequest) -> AsyncIterator[Page]:
         await self._free.acquire()
+        # The node goes on opening the page even if this episode is cancelled.
+        opening = asyncio.create_task(self._open(request))
         try:
-            load, opened = await self._open(request)
-        except BaseException:
-            self._free.release()
-            raise
-        try:
+            load, opened = await asyncio.shield(opening)
             with self._meters.leases:
                 yield Page(load.node, opened, self._meters)
         finally:
-            # The episode need not wait for this, and its cancellation must not prevent it.
-            closing = asyncio.create_task(self._release(load, opened.lease))
-            self._background.add(closing)
-            closing.add_done_callback(self._background.discard)
+            closing = asyncio.create_task(self._release(opening))  # the episode need not wait
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
 
     async def close(self) -> None:
-        if len(self._background) > 1:
-            await asyncio.sleep(_PAUSE_SECONDS)
-        for task in self._background:
+        if self._counting:
+            self._counting.cancel()
+        if self._closing:
+            await asyncio.wait(self._closing, timeout=_CLOSE_SECONDS)
+        for task in self._closing:
             task.cancel()
         for load in self._loads:
             await load.node.close()
@@ -181,10 +182,13 @@ class Browsers:
                 load.avoid_until = time.monotonic() + (5 if absent else _PAUSE_SECONDS)
                 await self._pause(give_up, 0)
 
-    async def _release(self, load: _Load, lease: str) -> None:
-        with contextlib.suppress(SurfrlError):  # the lease then expires
-            await load.node.close_lease(pb.CloseLeaseRequest(lease=lease))
-        load.leased -= 1
+    async def _release(self, opening: asyncio.Task[tuple[_Load, pb.OpenLeaseResponse]]) -> None:
+        with contextlib.suppress(SurfrlError, PageLostError):  # a lease that stays will expire
+            load, opened = await opening
+            try:
+                await load.node.close_lease(pb.CloseLeaseRequest(lease=opened.lease))
+            finally:
+                load.leased -= 1
         self._free.release()
 
     async def _count(self) -> None:

@@ -24,9 +24,13 @@ def requested_config(request: StartRunRequest, own: Config) -> Config:
     if config.tasks.reward not in (None, own.tasks.reward):
         raise InputError("tasks.reward runs code, so the coordinator must be started with it.")
     # The services that `surfrl train` starts end with it, so their addresses are not worth keeping.
-    passing = request.config_json and not config.services.coordinator
-    services = config.services if passing else own.services
-    return config.model_copy(update={"services": services, "rpc": own.rpc})
+    if request.config_json and not config.services.coordinator:
+        return config.model_copy(update={"rpc": own.rpc})
+    url = config.checkpoints.url or own.checkpoints.url
+    store = config.checkpoints.model_copy(update={"url": url})
+    return config.model_copy(
+        update={"services": own.services, "rpc": own.rpc, "checkpoints": store}
+    )
 
 
 def _files(config: Config) -> list[tuple[str, tuple[str, ...]]]:
