@@ -37,5 +37,7 @@ for service in learner inference; do
   lock "$service-cpu" 3.11 'surfrl|triton|nvidia-.*|cuda-.*' "${source[@]}"
   lock "$service-cuda" 3.12 surfrl "${source[@]}"
 done
+lock dev 3.11 'surfrl|triton|nvidia-.*|cuda-.*' pyproject.toml --extra dev \
+  --constraints "$scratch/constraints"
 lock sglang 3.12 surfrl - <<<"$sglang"
 lock vllm 3.12 surfrl - <<<"$vllm"

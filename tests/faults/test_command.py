@@ -4,6 +4,9 @@ import contextlib
 import os
 import signal
 
+from surfrl.cli import supervisor
+from surfrl.config.loading import load_config
+from surfrl.doctor.gpus import Gpu
 from tests import runs
 from tests.processes import surfrl
 
@@ -51,3 +54,11 @@ def test_a_crash_loop_ends_the_run_with_its_cause(tmp_path):
         with contextlib.suppress(FileNotFoundError):  # the coordinator may not have got that far
             assert runs.summary(training.folder)["status"] == "failed"
         runs.until(lambda: not training.survivors(), 60)
+
+
+def test_the_learner_and_each_replica_get_gpus_of_their_own(tmp_path, monkeypatch):
+    gpus = [Gpu(index, f"GPU-{index}", 0, 9, "580", "H100") for index in range(4)]
+    monkeypatch.setattr(supervisor, "find_gpus", lambda: gpus)
+    config = load_config("smoke", ["learner.ranks=2", "inference.replicas=2"])
+    children = supervisor.Supervisor(config, ["learner", "inference"], tmp_path, tmp_path)._children
+    assert [child.gpus["CUDA_VISIBLE_DEVICES"] for child in children] == ["0,1", "2", "3"]

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from surfrl.config.schema import Config
+from surfrl.doctor.gpus import find_gpus, gpu_variables
 from surfrl.errors import InputError, RunError
 from surfrl.rpc.client import Peer
 from surfrl.rpc.ports import free_port
@@ -34,6 +35,7 @@ class _Child:
     service: str
     port: int
     log: Path
+    gpus: dict[str, str]  # the variables that choose them
     process: "subprocess.Popen[bytes]" = field(init=False)
     deaths: int = 0
 
@@ -44,12 +46,14 @@ class Supervisor:
     def __init__(self, config: Config, services: Sequence[str], scratch: Path, logs: Path) -> None:
         self._children: list[_Child] = []
         addresses: dict[str, object] = {}
+        gpus = find_gpus()
         for service in services:
             if not getattr(config.services, service):
                 count = config.inference.replicas if service == "inference" else 1
                 for index in range(count):
                     log = logs / (f"{service}-{index}.log" if count > 1 else f"{service}.log")
-                    self._children.append(_Child(service, free_port(), log))
+                    own_gpus = gpu_variables(config, service, index, gpus)
+                    self._children.append(_Child(service, free_port(), log, own_gpus))
                 own = tuple(_address(config, child) for child in self._children[-count:])
                 addresses[service] = own if service in ("inference", "browsers") else own[0]
         self.config = config.model_copy(
@@ -101,7 +105,7 @@ class Supervisor:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=_DEFAULTS | dict(os.environ),
+                env=_DEFAULTS | dict(os.environ) | child.gpus,
                 start_new_session=True,
             )
 
