@@ -49,7 +49,7 @@ async def stop_loading(window: Window, tab: Tab) -> None:
     window.opening = False
     window.tell("The page took too long to load, and was stopped.")
     with contextlib.suppress(PlaywrightError, ScriptError):
-        await tab.devtools.send("Page.stopLoading")
+        await tab.send("Page.stopLoading")
         await tab.call("surfrl.unblock")
 
 

@@ -141,7 +141,7 @@ class WebSession:
         await self._navigate(tab.page.goto(url.geturl(), wait_until="commit"), url.geturl())
 
     async def go_back(self, tab: Tab) -> None:
-        history = await tab.devtools.send("Page.getNavigationHistory")
+        history = await tab.send("Page.getNavigationHistory")
         earlier = history["entries"][: history["currentIndex"]]
         if earlier and earlier[-1]["url"] != "about:blank":
             await self._navigate(tab.page.go_back(wait_until="commit"), earlier[-1]["url"])

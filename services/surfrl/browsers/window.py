@@ -12,7 +12,7 @@ from playwright.async_api import Error as PlaywrightError
 
 from surfrl.browsers.guard import Guard, port_of
 from surfrl.browsers.proxy import Proxy
-from surfrl.browsers.tab import Tab, script
+from surfrl.browsers.tab import ScriptError, Tab, script, unless_closed
 from surfrl.errors import RunError
 
 SIZE = (1280, 768)
@@ -87,16 +87,19 @@ class Window:
             if page in self._tabs:
                 return self._tabs[page]
             try:
-                if len(self._pages) > 1:  # a pop-up chooses its own size
-                    await page.set_viewport_size({"width": SIZE[0], "height": SIZE[1]})
-                tab = await Tab.attach(page, SIZE)
-                tab.devtools.on("Page.windowOpen", self._on_window_open)
-                tab.devtools.on("Page.frameNavigated", self._on_navigated)
-                await tab.devtools.send("Page.enable")
-                self._tabs[page] = tab
-            except PlaywrightError:
+                self._tabs[page] = await unless_closed(page, self._attach(page))
+            except (PlaywrightError, ScriptError):
                 if not page.is_closed():
                     raise
+
+    async def _attach(self, page: Page) -> Tab:
+        if len(self._pages) > 1:  # a pop-up chooses its own size
+            await page.set_viewport_size({"width": SIZE[0], "height": SIZE[1]})
+        tab = await Tab.attach(page, SIZE)
+        tab.devtools.on("Page.windowOpen", self._on_window_open)
+        tab.devtools.on("Page.frameNavigated", self._on_navigated)
+        await tab.send("Page.enable")
+        return tab
 
     def tell(self, notice: str) -> None:
         notice = " ".join(notice[:300].encode(errors="replace").decode().split())

@@ -11,7 +11,6 @@ from surfrl.store.client import Store
 from surfrl.v1.checkpoints_pb2 import KIND_STATE, KIND_WEIGHTS, VersionId
 
 _SAVES_KEPT = 2  # the older one stands in if the newer is damaged
-_BLOBS_PER_CALL = 10_000
 
 Lines = Sequence[Mapping[str, Any]]
 
@@ -45,5 +44,4 @@ async def prune(
     # since the oldest such episode can have begun.
     began = lines[max(0, len(lines) - config.rollout.max_staleness - 2)]
     grace = now - began["wall_seconds"] + 1
-    for start in range(0, max(1, len(blobs)), _BLOBS_PER_CALL):
-        await store.prune(run, doomed, blobs[start : start + _BLOBS_PER_CALL], grace)
+    await store.prune(run, doomed, blobs, grace)
