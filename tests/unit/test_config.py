@@ -32,7 +32,7 @@ def test_every_shipped_recipe_loads_and_survives_being_written(name):
     [
         FILE.encode(),
         codecs.BOM_UTF8 + FILE.replace("\n", "\r\n\r\n").encode(),
-        FILE.encode("utf-16"),
+        FILE.replace("smoke", "Smoke").encode("utf-16"),
         b"# My run\n---\n" + FILE.encode() + b"judge:\n",
     ],
 )
@@ -71,10 +71,11 @@ def test_a_mistake_is_named(override, message):
         ("a: " + "[" * 5000, "nested"),
         ("a: &a [*a]", "values"),
         ("- 1", "key: value"),
+        ("run:\xa0\n  steps: 1", "no-break"),
         ("a: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("#" * 2**21, "1 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (path := tmp_path / "bad.yaml").write_text(text)

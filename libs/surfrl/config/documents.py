@@ -15,6 +15,11 @@ from surfrl.errors import InputError
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # after aliases are expanded
+_HINTS = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "It has no-break spaces, as pasted text often does; replace them with plain ones.",
+    "```": "Remove the ``` lines around it.",
+}
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -59,7 +64,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         value = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        hint = "".join(f" {advice}" for sign, advice in _HINTS.items() if sign in text)
         raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except InputError:
         raise

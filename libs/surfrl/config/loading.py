@@ -23,11 +23,11 @@ def recipe_names() -> list[str]:
 
 
 def read_recipe(name: object) -> dict[str, Any]:
-    if name not in recipe_names():
+    if str(name).lower() not in recipe_names():
         raise InputError(
             f"'{name}' is neither a recipe nor a file. The recipes: {', '.join(recipe_names())}."
         )
-    return read_yaml(RECIPES / f"{name}.yaml")
+    return read_yaml(RECIPES / f"{str(name).lower()}.yaml")
 
 
 def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
@@ -56,7 +56,7 @@ def build_config(document: dict[str, Any], overrides: Iterable[str] = ()) -> Con
 
 def _over_recipe(own: dict[str, Any], name: str) -> dict[str, Any]:
     """A file's settings, on top of the recipe that its `recipe` key names."""
-    document = read_recipe(own.pop("recipe")) if "recipe" in own else {}
+    document = read_recipe(recipe) if (recipe := own.pop("recipe", None)) else {}
     assign(document, "run.dir", f"runs/{name}")
     for key, value in own.items():
         if value is not None:
