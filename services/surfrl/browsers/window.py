@@ -120,6 +120,11 @@ class Window:
 
     def _on_page(self, page: Page) -> None:
         self.opening = False
+        if self._pages and page.url in ("", ":"):
+            # It was opened for a download and has no document. The headless shell leaves it open,
+            # and never paints it.
+            self._later(page.close())
+            return
         if len(self._pages) >= MAX_TABS:
             self._later(self._pages.pop(1).close())  # the oldest but for the task's own
         if self._pages:
