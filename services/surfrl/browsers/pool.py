@@ -1,4 +1,4 @@
-"""Sessions from a Chromium that is replaced when it dies or grows too large."""
+"""Sessions from a Chromium that is replaced when it dies, ages or grows too large."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,8 @@ from surfrl.config.browsers import BrowsersConfig
 log = structlog.get_logger()
 
 _CLOSE_SECONDS = 10
+# Chromium grows by some 50 KiB with each session, even once its page is gone.
+_SESSIONS_PER_PAGE, _MIN_SESSIONS = 64, 500
 
 
 class Generation:
@@ -24,7 +26,7 @@ class Generation:
         self.chromium = chromium
         self.builtin = BuiltinPages(chromium.browser)
         self.web = WebPages(chromium.browser, config)
-        self.users = 0
+        self.users = self.sessions = 0  # now, and that have ended
         self.retired = False
 
     async def close(self) -> None:
@@ -59,14 +61,16 @@ class Pool:
             generation.retired = True
         finally:
             generation.users -= 1
+            generation.sessions += 1
 
     async def recycle(self) -> None:
-        """Retires a Chromium that is over its memory, and closes retired ones that are unused."""
+        """Retires a Chromium that is old or too large, and closes retired ones that are unused."""
         limit = self._config.memory_mib or 1024 + 384 * self._config.pages
         # Only while there is one, so that draining never leaves more than two.
         if len(self._generations) == 1 and not (only := self._generations[0]).retired:
             used = await asyncio.to_thread(only.chromium.memory_mib)
-            if used > limit:
+            worn = only.sessions >= max(_MIN_SESSIONS, _SESSIONS_PER_PAGE * self._config.pages)
+            if used > limit or worn:
                 log.info("replacing Chromium", memory_mib=round(used), limit_mib=limit)
                 only.retired = True
         for generation in [g for g in self._generations if g.retired and not g.users]:
