@@ -67,12 +67,12 @@ def train_ours(folder, settings):
     return [0, *(line["wall_seconds"] - start for line in runs.metrics(folder))]
 
 
-def train_peer(folder, settings):
+def train_peer(folder, settings, micro_batch):
     folder.mkdir()
     path = folder / "config.yaml"
     path.write_text(config_text(load_config("miniwob", [*settings, f"run.dir={folder}"])))
     environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
-    command = [peer_python(), "-m", "benchmarks.trl_peer", path]
+    command = [peer_python(), "-m", "benchmarks.trl_peer", path, str(micro_batch)]
     subprocess.run(command, check=True, stdout=sys.stderr, env=environment)
     return json.loads((folder / "seconds.json").read_text())
 
@@ -127,7 +127,10 @@ async def compare(arguments, root, shared):
     for seed in range(arguments.seeds):
         settings = [*SETTINGS, f"run.seed={seed}", f"run.steps={arguments.steps}"]
         own, peer = root / f"surfrl-{seed}", root / f"trl-{seed}"
-        seconds = {"TRL": train_peer(peer, settings + shared), "surfrl": train_ours(own, settings)}
+        seconds = {
+            "TRL": train_peer(peer, settings + shared, arguments.micro_batch),
+            "surfrl": train_ours(own, settings),
+        }
         rates = {name: 32 * arguments.steps / each[-1] for name, each in seconds.items()}
         paces.append(rates["surfrl"] / rates["TRL"])
         print(f"seed {seed}: " + ", ".join(f"{n} {r:.2f} episodes/s" for n, r in rates.items()))
@@ -159,6 +162,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--every", type=int, default=3, help="steps between evaluations")
+    parser.add_argument("--micro-batch", type=int, default=8, help="episodes in a pass of TRL")
     parser.add_argument("--target", type=float, default=0.8, help="0 measures only the pace")
     with contextlib.ExitStack() as stack:
         arguments, root = (

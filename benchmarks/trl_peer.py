@@ -25,7 +25,7 @@ from surfrl.models import hardware
 from surfrl.models.adapters import adapter_config
 from surfrl.models.processor import Processor
 
-config = load_config(sys.argv[1])
+config, micro_batch = load_config(sys.argv[1]), int(sys.argv[2])
 ours, loop = Processor(config.model), asyncio.new_event_loop()
 rollout, folder = config.rollout, config.run.dir
 torch.set_num_threads(psutil.cpu_count(logical=False))
@@ -109,13 +109,15 @@ Constrained(
         seed=config.run.seed,
         max_steps=config.run.steps,
         num_generations=rollout.group_size,
-        per_device_train_batch_size=rollout.group_size,
-        gradient_accumulation_steps=rollout.groups_per_step,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=rollout.groups_per_step * rollout.group_size // micro_batch,
         max_completion_length=rollout.max_tokens,
         temperature=rollout.temperature,
         generation_kwargs={"eos_token_id": ours.end_id},
         learning_rate=config.optimizer.learning_rate,
-        lr_scheduler_type="constant",
+        lr_scheduler_type=config.optimizer.schedule,
+        # TRL does not divide its advantages by a constant, so its gradient is that much larger.
+        max_grad_norm=config.optimizer.max_grad_norm * config.algorithm.advantage_scale,
         weight_decay=config.optimizer.weight_decay,
         beta=0,
         gradient_checkpointing=False,

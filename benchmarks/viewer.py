@@ -74,7 +74,7 @@ async def generate(folder: Path, episodes: int) -> None:
         for number in range(1, steps + 1):
             journal.add_batch(number, [], {})
             journal.commit_step(number, {"step": number} | {key: rng.random() for key in METRICS})
-    files.replace_file(folder / "config.yaml", files.config_text(config))
+    (folder / "config.yaml").write_text(files.config_text(config))
     files.write_summary(folder, Summary(run=RUN, status="finished", steps=steps))
 
 

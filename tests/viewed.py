@@ -70,7 +70,7 @@ def start(folder, *overrides):
     """A run that has just begun."""
     folder.mkdir(parents=True, exist_ok=True)
     config = load_config("smoke", [f"run.dir={folder}", *overrides])
-    files.replace_file(folder / "config.yaml", files.config_text(config))
+    (folder / "config.yaml").write_text(files.config_text(config))
     files.write_summary(folder, Summary(run=RUN))
     journal = Journal(folder, write=True)
     journal.set_facts(run=RUN, config=config.model_dump_json(), evaluate="False")

@@ -2,7 +2,7 @@
 
 import re
 
-from surfrl.rewards.function import Attempt
+from surfrl.api import Attempt
 
 
 def cart(attempt: Attempt) -> float:

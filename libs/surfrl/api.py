@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from surfrl.cli import export as exporting
 from surfrl.cli.eval import eval_config
 from surfrl.cli.launch import launch
+from surfrl.config.documents import as_overrides
 from surfrl.config.loading import load_config
 from surfrl.config.training import AlgorithmConfig
 from surfrl.errors import InputError, SurfrlError
@@ -80,7 +81,7 @@ def play(model: str | Path, website: str, instruction: str = "", *overrides: str
             "tasks": {"train": [], "eval": str(tasks), "reward": f"{__name__}:_unscored"},
             "eval.episodes": 1,
         }
-        evaluate(model, *overrides, *(f"{key}={json.dumps(value)}" for key, value in fixed.items()))
+        evaluate(model, *overrides, *as_overrides(fixed))
         with contextlib.closing(Journal(folder)) as journal:
             episode = journal.episode(journal.query("SELECT max(id) FROM episodes")[0][0])
     return Played(

@@ -39,3 +39,10 @@ class DamagedError(SurfrlError):
 
 class UnreachableError(SurfrlError):
     """A service did not answer in time."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """The error itself or, of a task group's, the one that came first."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -17,7 +17,7 @@ from surfrl.coordinator.progress import Progress
 from surfrl.coordinator.record import Record
 from surfrl.coordinator.stages import Meters
 from surfrl.coordinator.training import Training
-from surfrl.errors import RunError
+from surfrl.errors import RunError, first_cause
 from surfrl.runs.inputs import load_inputs
 from surfrl.runs.journal import Journal
 from surfrl.v1 import browsers_pb2 as pb
@@ -172,9 +172,7 @@ async def train(cluster, folder, *overrides, on_step=lambda step: None):
     try:
         await Training(runner, cluster, cluster, cluster, record, Progress()).run()
     except ExceptionGroup as error:
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
+        raise first_cause(error) from None
     finally:
         await browsers.close()
     return record.lines

@@ -137,7 +137,7 @@ def test_after_sigkill_a_second_run_repeats_nothing_and_leaves_nothing(lab, monk
         until(hanging)
         until(lambda: [trial["status"] for trial in lab.stored()][:3] == ["finished"] * 3)
         with lab.launched() as rival:
-            assert "Another sweep is running" in rival.communicate()[0]
+            assert "Another surfrl is running" in rival.communicate()[0]
             assert rival.returncode == 2
         sweep.kill()
     before = lab.stored()[:3]

@@ -1,17 +1,17 @@
 """`surfrl eval`."""
 
 import argparse
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from surfrl.cli.launch import launch
 from surfrl.cli.report import print_result
+from surfrl.config.documents import as_overrides
 from surfrl.config.loading import load_config, parse_config
 from surfrl.config.schema import Config
 from surfrl.errors import InputError
-from surfrl.runs.folder import read_config, read_summary
+from surfrl.runs.folder import read_config, read_summary, require_store
 from surfrl.store.digests import digest_of
 
 
@@ -27,18 +27,18 @@ def eval_config(source: str, settings: str | None, overrides: Sequence[str]) -> 
     if (folder / "summary.json").exists():
         if settings:
             raise InputError("A run brings its own settings. Change them with key=value.")
-        config, steps = read_config(folder, overrides), read_summary(folder).steps
+        steps, config = read_summary(folder).steps, read_config(folder, overrides)
         version = steps if config.eval.version is None else config.eval.version
         if version > steps:
             raise InputError(f"eval.version is {version}, but the run has taken {steps} steps.")
-        store = config.checkpoints.url or str(folder / "store")
-        fixed = {"eval.run": source, "eval.version": version, "checkpoints.url": store}
-        config = parse_config(config.model_dump_json(), _overrides(fixed))
+        require_store(config)
+        fixed = {"eval.run": source, "eval.version": version}
+        config = parse_config(config.model_dump_json(), as_overrides(fixed))
         parent, stem = folder / "evals", f"version-{version}"
     else:
         exported = folder / "surfrl.yaml"
         base = settings or (exported if exported.is_file() else None)
-        config = load_config(base, [*_overrides({"model.name": source}), *overrides])
+        config = load_config(base, [*as_overrides({"model.name": source}), *overrides])
         parent, stem = Path("runs"), "eval-" + re.sub(r"[^\w.-]", "-", folder.name)
     if config.eval.episodes == 0:
         config = parse_config(config.model_dump_json(), ["eval.episodes=null"])
@@ -48,8 +48,4 @@ def eval_config(source: str, settings: str | None, overrides: Sequence[str]) -> 
         include={"model", "tasks", "agent", "rollout", "eval", "judge"}
     )
     place = parent / f"{stem}-{digest_of(meaning.encode())[:8]}"
-    return parse_config(config.model_dump_json(), _overrides({"run.dir": str(place)}))
-
-
-def _overrides(values: dict[str, object] | dict[str, str]) -> list[str]:
-    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+    return parse_config(config.model_dump_json(), as_overrides({"run.dir": str(place)}))

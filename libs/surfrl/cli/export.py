@@ -4,27 +4,31 @@ import argparse
 import asyncio
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from surfrl.cli.supervisor import supervised
 from surfrl.config.schema import Config
 from surfrl.errors import InputError
-from surfrl.runs.folder import read_config, read_summary
+from surfrl.runs.folder import read_config, read_summary, require_store
 from surfrl.scratch import scratch_folder
 from surfrl.store.client import Store
 from surfrl.v1.checkpoints_pb2 import KIND_WEIGHTS, VersionId
 
 
 def run(arguments: argparse.Namespace) -> int:
-    version = export(Path(arguments.run_dir), Path(arguments.out), arguments.step)
+    version = export(
+        Path(arguments.run_dir), Path(arguments.out), arguments.step, arguments.overrides
+    )
     print(f"Wrote version {version} to {arguments.out}.")
     return 0
 
 
-def export(folder: Path, out: Path, version: int | None) -> int:
-    summary, config = read_summary(folder), read_config(folder)
+def export(folder: Path, out: Path, version: int | None, overrides: Sequence[str] = ()) -> int:
+    summary, config = read_summary(folder), read_config(folder, overrides)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not empty. Choose a new folder.")
+    require_store(config)
     number = summary.steps if version is None else version
     with scratch_folder("export") as scratch:
         asyncio.run(fetch_version(config, summary.run, number, scratch))

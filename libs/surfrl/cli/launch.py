@@ -13,6 +13,7 @@ from surfrl.config.plugins import load_function
 from surfrl.config.rpc import ServicesConfig
 from surfrl.config.schema import Config
 from surfrl.errors import InputError, RunError, SurfrlError
+from surfrl.files import owning
 from surfrl.models.folders import model_type
 from surfrl.rpc import security
 from surfrl.runs import folder
@@ -30,7 +31,7 @@ def launch(config: Config, evaluate: bool) -> Summary:
     if config.services.coordinator:
         return conclude(asyncio.run(_interruptible(config, request)))
     _check(config, evaluate)
-    with folder.owning(config.run.dir, "command"):
+    with owning(config.run.dir, "command"):
         (config.run.dir / folder.ACTIVE_FILE).unlink(missing_ok=True)
         try:
             run = asyncio.run(_interruptible(config, request))

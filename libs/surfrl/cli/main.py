@@ -34,6 +34,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("run_dir", metavar="RUN_DIR")
     sub.add_argument("out", metavar="OUT")
     sub.add_argument("--step", type=int, help="the version to export (default: the newest)")
+    settings(sub)
 
     sub = command("view", "Show a run in the browser.")
     sub.add_argument("run_dir", metavar="RUN_DIR")

@@ -14,10 +14,11 @@ from pathlib import Path
 
 from surfrl.config.schema import Config
 from surfrl.doctor.gpus import find_gpus, gpu_variables
-from surfrl.errors import InputError, RunError
+from surfrl.errors import InputError, RunError, first_cause
+from surfrl.files import replace_file
 from surfrl.rpc.client import Peer
 from surfrl.rpc.ports import free_port
-from surfrl.runs.folder import config_text, replace_file
+from surfrl.runs.folder import config_text
 from surfrl.scratch import scratch_folder
 
 _CRASH_LOOP = 5  # deaths of one service, without the run advancing in between
@@ -176,10 +177,7 @@ async def supervised(
                 yield supervisor
                 watching.cancel()
         except BaseExceptionGroup as group:
-            cause: BaseException = group
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            raise cause from None
+            raise first_cause(group) from None
         finally:
             await supervisor.stop()
 

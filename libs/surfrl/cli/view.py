@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import json
 import logging
 import signal
 import sys
@@ -15,12 +14,10 @@ from pathlib import Path
 from aiohttp.http_exceptions import HttpProcessingError
 
 from surfrl.cli.supervisor import supervised
-from surfrl.config.loading import load_config
-from surfrl.config.rpc import ServicesConfig
 from surfrl.config.schema import Config
 from surfrl.errors import NotFoundError, SurfrlError
 from surfrl.rpc import security
-from surfrl.runs.folder import read_summary
+from surfrl.runs.folder import read_config, read_summary, require_store
 from surfrl.store.client import Store
 from surfrl.telemetry.logs import redact
 from surfrl.viewer.server import serving
@@ -40,12 +37,8 @@ async def viewing(folder: Path, overrides: Sequence[str] = (), port: int = 0) ->
     """Serves a run until the block ends, and gives the page's address."""
     run = read_summary(folder).run
     # Where the run's services listened does not decide where the viewer does.
-    here = [f"run.dir={json.dumps(str(folder), ensure_ascii=False)}", "rpc.host=127.0.0.1"]
-    config = load_config(
-        folder / "config.yaml", [*here, "telemetry.otlp_endpoint=null", *overrides]
-    )
-    named = any(each.startswith("services.checkpoints=") for each in overrides)
-    screenshots = _Screenshots(config, run, named)
+    config = read_config(folder, ["rpc.host=127.0.0.1", "telemetry.otlp_endpoint=null", *overrides])
+    screenshots = _Screenshots(config, run)
     async with serving(config, screenshots.get, port) as address:
         keeping = asyncio.create_task(screenshots.keep_store())
         try:
@@ -72,8 +65,10 @@ async def _view(arguments: argparse.Namespace) -> None:
 class _Screenshots:
     """Without a store, everything but the screenshots is still shown."""
 
-    def __init__(self, config: Config, run: str, named: bool) -> None:
-        self._config, self._run = _for_store(config, named), run
+    def __init__(self, config: Config, run: str) -> None:
+        patience = 1 if config.services.checkpoints else _START_SECONDS
+        rpc = config.rpc.model_copy(update={"host": "127.0.0.1", "patience_seconds": patience})
+        self._config, self._run = config.model_copy(update={"rpc": rpc}), run
         self._store: Store | None = None
         self._settled = asyncio.Event()
 
@@ -85,11 +80,7 @@ class _Screenshots:
 
     async def keep_store(self) -> None:
         try:
-            if self._config is None:
-                raise NotFoundError(
-                    "The run's store is gone. Give it as checkpoints.url=FOLDER, "
-                    "or services.checkpoints=HOST:PORT."
-                )
+            require_store(self._config)
             async with supervised(self._config, ["checkpoints"]) as supervisor:
                 config = supervisor.config
                 self._store = Store(config.services.store_address(), config.rpc)
@@ -103,33 +94,6 @@ class _Screenshots:
         finally:
             self._store = None
             self._settled.set()
-
-
-def _for_store(config: Config, named: bool) -> Config | None:
-    """Unless a service is named, the viewer starts its own: the run's may end with the run."""
-    url = None if named else _place(config)
-    if not (url or config.services.checkpoints):
-        return None
-    rpc = {"host": "127.0.0.1", "patience_seconds": _START_SECONDS if url else 1}
-    address = None if url else config.services.checkpoints
-    return config.model_copy(
-        update={
-            "rpc": config.rpc.model_copy(update=rpc),
-            "checkpoints": config.checkpoints.model_copy(update={"url": url}),
-            "services": ServicesConfig(checkpoints=address),
-        }
-    )
-
-
-def _place(config: Config) -> str | None:
-    folder = config.run.dir.resolve()
-    url = config.checkpoints.url or str(folder / "store")
-    if url.startswith("s3://"):
-        return url
-    places = [Path(url).expanduser()]
-    if config.eval.run:  # it names its run's store by a path that may have moved
-        places.append(folder.parent.parent / "store")
-    return next((str(place) for place in places if place.is_dir()), None)
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -2,8 +2,9 @@
 
 import codecs
 import difflib
+import json
 import re
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -123,6 +124,17 @@ def apply_overrides(
         value = _override_value(key, text)
         scalar = isinstance(value, bool | int | float)
         assign(document, key.strip(), text if scalar and key.strip() in verbatim else value)
+
+
+def as_overrides(values: Mapping[str, object]) -> list[str]:
+    """`key=value` texts that `apply_overrides` reads back as exactly these values."""
+
+    def escaped(match: re.Match[str]) -> str:
+        return f"\\U{ord(match[0]):08x}"
+
+    # JSON's own escapes split an emoji in two, which YAML does not join again.
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+    return [f"{key}={re.sub(r'[^ -~]', escaped, text)}" for key, text in texts.items()]
 
 
 def validate(schema: type[Schema], document: dict[str, Any]) -> Schema:

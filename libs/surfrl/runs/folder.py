@@ -1,48 +1,22 @@
 """The files of a run folder."""
 
-import contextlib
-import fcntl
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from surfrl.config.loading import load_config
+from surfrl.config.documents import as_overrides, read_yaml
+from surfrl.config.loading import build_config
 from surfrl.config.schema import Config
-from surfrl.errors import InputError, RunError
+from surfrl.errors import InputError
+from surfrl.files import disk_errors, replace_file
 from surfrl.runs.summary import FORMAT, Summary
 
 ACTIVE_FILE = "active.json"  # what a restarted coordinator goes on with
-
-
-@contextlib.contextmanager
-def owning(folder: Path, role: str) -> Iterator[None]:
-    """Makes the folder, and keeps any other process of this role out of it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / f".{role}.lock").open("a")
-    except OSError as error:
-        raise InputError(f"run.dir: cannot write to {folder}: {error.strerror}.") from None
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another surfrl is running in {folder}. Stop it, or choose another run.dir."
-            ) from None
-        yield
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Readers see the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}.draft")
-    with _disk_errors(path):
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
 
 
 def config_text(config: Config) -> str:
@@ -60,17 +34,31 @@ def config_text(config: Config) -> str:
 
 
 def read_config(folder: Path, overrides: Sequence[str] = ()) -> Config:
-    """A run's settings, pointing at where its folder is now.
+    """A run's settings, pointing at where its folder and its store are now.
 
-    Of its services only the store's address stays, and only if its files are not here.
+    `checkpoints.url` is None if the store is gone. Of the services only the store's address stays,
+    and only if its files are not here.
     """
-    read_summary(folder)
-    stored = load_config(folder / "config.yaml")
-    url, address = stored.checkpoints.url or str(folder / "store"), stored.services.checkpoints
-    here = [f"run.dir={json.dumps(str(folder), ensure_ascii=False)}", "services=null"]
-    if address and not Path(url).expanduser().is_dir():
-        here.append(f"services.checkpoints={address}")
-    return load_config(folder / "config.yaml", [*here, *overrides])
+    stored = read_yaml(folder / "config.yaml")
+    address = (stored.pop("services", None) or {}).get("checkpoints")
+    config = build_config(stored, [*as_overrides({"run.dir": str(folder)}), *overrides])
+    url = config.checkpoints.url or str(folder / "store")
+    places = [Path(url).expanduser()]
+    if config.eval.run:  # it names its run's store by a path that may have moved
+        places.append(folder.resolve().parent.parent / "store")
+    found = url if url.startswith("s3://") else next((str(p) for p in places if p.is_dir()), None)
+    address = config.services.checkpoints or (None if found else address)
+    store = {"checkpoints.url": found, "services.checkpoints": address}
+    return build_config(config.model_dump(mode="json"), as_overrides(store))
+
+
+def require_store(config: Config) -> None:
+    """For settings from `read_config`."""
+    if not (config.checkpoints.url or config.services.checkpoints):
+        raise InputError(
+            f"The store of {config.run.dir} is gone. Put it back as its folder `store`, or give it "
+            "as checkpoints.url=FOLDER or services.checkpoints=HOST:PORT."
+        )
 
 
 def read_summary(folder: Path) -> Summary:
@@ -99,16 +87,5 @@ def rewrite_metrics(folder: Path, lines: Sequence[Mapping[str, Any]]) -> None:
 
 def append_metrics(folder: Path, line: Mapping[str, Any]) -> None:
     path = folder / "metrics.jsonl"
-    with _disk_errors(path), path.open("a") as file:
+    with disk_errors(path), path.open("a") as file:
         file.write(json.dumps(line) + "\n")
-
-
-@contextlib.contextmanager
-def _disk_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. "
-            "If the disk is full, free some space and run the same command again."
-        ) from None

@@ -1,10 +1,8 @@
 """The sweep folder: one owner at a time, and a record for each trial that survives a kill."""
 
 import contextlib
-import fcntl
 import itertools
 import json
-import os
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from surfrl.errors import InputError
+from surfrl.files import owning, replace_file
 from surfrl.sweeps.trials import Trial
 
 FORMAT = 1
@@ -24,18 +23,7 @@ class SweepFolder:
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("w")
-        except OSError as error:
-            raise InputError(f"dir: cannot write to {self.path}: {error.strerror}.") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another sweep is running in {self.path}. Wait for it, or set dir=ANOTHER."
-                ) from None
+        with owning(self.path, "sweep", "dir"):
             if (self.path / "results.json").exists():
                 read_stored(self.path / "results.json")
             self.trials.mkdir(exist_ok=True)
@@ -53,7 +41,7 @@ class SweepFolder:
 
     def save(self, trial: Trial) -> None:
         record = json.dumps({"format": FORMAT} | trial.model_dump(mode="json"), indent=2)
-        write_whole(self.trials / trial.id / "trial.json", record.encode())
+        replace_file(self.trials / trial.id / "trial.json", record)
 
     def files(self, trial: Trial) -> Path:
         return self.trials / trial.id / "files"
@@ -79,16 +67,6 @@ def read_stored(path: Path) -> dict[str, Any]:
     if newer:
         raise InputError(f"{path} was written by a newer surfrl. Upgrade, or set dir=ANOTHER.")
     return stored
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """A reader sees the old contents or the new ones, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def remove(folder: Path) -> None:

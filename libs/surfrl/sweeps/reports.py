@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from surfrl.files import replace_file
 from surfrl.sweeps.display import printable
-from surfrl.sweeps.folder import write_whole
 from surfrl.sweeps.results import Results, label
 from surfrl.sweeps.schema import as_text
 
@@ -19,12 +19,12 @@ MAX_PLOTTED = 30
 
 def write_all(results: Results, folder: Path) -> None:
     write_json(results, folder)
-    write_whole(folder / "results.csv", as_csv(results).encode("utf-8-sig"))
-    write_whole(folder / "results.png", _plot(results))
+    replace_file(folder / "results.csv", as_csv(results).encode("utf-8-sig"))
+    replace_file(folder / "results.png", _plot(results))
 
 
 def write_json(results: Results, folder: Path) -> None:
-    write_whole(folder / "results.json", results.model_dump_json(indent=2).encode())
+    replace_file(folder / "results.json", results.model_dump_json(indent=2))
 
 
 def as_csv(results: Results) -> str:

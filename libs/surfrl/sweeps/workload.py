@@ -10,13 +10,14 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from surfrl.config.documents import as_overrides
 from surfrl.config.loading import load_config, recipe_names
 from surfrl.errors import InputError
 from surfrl.sweeps.environments import read_requirements
 from surfrl.sweeps.folder import SweepFolder, read_stored
 from surfrl.sweeps.guest.files import regular_files
 from surfrl.sweeps.sandbox import WORK, Job, destination
-from surfrl.sweeps.schema import Params, Range, Sweep, as_text
+from surfrl.sweeps.schema import Range, Sweep, as_text
 from surfrl.sweeps.trials import Trial
 
 _NEVER_COPIED = {".git", ".venv", ".env", "__pycache__"}  # out of a folder that is listed
@@ -89,7 +90,9 @@ class Workload:
             environment["RESUME_FROM"] = f"{WORK}/{self._resume}"
         if self._recipe:
             train = ["python", "-m", "surfrl.cli", "train", self._recipe, "run.dir=run"]
-            command = shlex.join([*train, "telemetry.tensorboard=true", *_overrides(trial.params)])
+            command = shlex.join(
+                [*train, "telemetry.tensorboard=true", *as_overrides(trial.params)]
+            )
         else:
             command = sweep.command or ""
             environment |= {name: as_text(value) for name, value in trial.params.items()}
@@ -146,14 +149,10 @@ class Workload:
         for name, axis in (sweep.search.space if sweep.search else {}).items():
             axes[name] = [axis.low, axis.high] if isinstance(axis, Range) else axis
         first = sweep.params | {name: values[0] for name, values in axes.items()}
-        load_config(source, _overrides(first))
+        load_config(source, as_overrides(first))
         for name, values in axes.items():
             for value in values[1:]:
-                load_config(source, _overrides(first | {name: value}))
-
-
-def _overrides(params: Params) -> list[str]:
-    return [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in params.items()]
+                load_config(source, as_overrides(first | {name: value}))
 
 
 def _checkpoint(path: Path, recipe: bool) -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 import structlog
 
 from surfrl.config.schema import Config
+from surfrl.files import replace_file
 from surfrl.runs import folder
 from surfrl.runs.inputs import Inputs
 from surfrl.runs.journal import Journal
@@ -34,7 +35,7 @@ class Record:
             self.summary.stages = Stages.model_validate_json(stages)
         spent = [float(journal.fact("seconds") or 0), *(e["wall_seconds"] for e in self.lines[-1:])]
         self._start = time.monotonic() - max(spent)
-        folder.replace_file(self._folder / "config.yaml", folder.config_text(config))
+        replace_file(self._folder / "config.yaml", folder.config_text(config))
         folder.rewrite_metrics(self._folder, self.lines)
         self.save()
         self._sinks = Sinks(config, run, list(self.lines))
@@ -66,9 +67,8 @@ class Record:
         try:
             fates = query("SELECT coalesce(fate, 'unused'), count(*) FROM groups GROUP BY fate")
             self.summary.groups = dict(fates)
-            self.summary.retried_episodes = query("SELECT count(*) FROM episodes WHERE NOT final")[
-                0
-            ][0]
+            [(retried,)] = query("SELECT count(*) FROM episodes WHERE NOT final")
+            self.summary.retried_episodes = retried
             self.save()
             self._journal.set_facts(
                 seconds=str(self.seconds()), stages=stages.model_dump_json() if stages else ""

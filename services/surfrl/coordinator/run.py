@@ -20,7 +20,8 @@ from surfrl.coordinator.record import Record
 from surfrl.coordinator.replicas import Replicas
 from surfrl.coordinator.stages import Meters
 from surfrl.coordinator.training import Training
-from surfrl.errors import DamagedError, InputError, SurfrlError
+from surfrl.errors import DamagedError, InputError, SurfrlError, first_cause
+from surfrl.files import owning
 from surfrl.runs import folder
 from surfrl.runs.inputs import Inputs
 from surfrl.runs.journal import Journal
@@ -45,7 +46,7 @@ class Run:
         self._learner: Learner | None = None
         _require_services(self.config, evaluate)
         with contextlib.ExitStack() as held:
-            held.enter_context(folder.owning(config.run.dir, "coordinator"))
+            held.enter_context(owning(config.run.dir, "coordinator"))
             self._journal = Journal(config.run.dir, write=True)
             held.callback(self._journal.close)
             check_resume(self._journal, config, inputs.splits.fingerprint, evaluate)
@@ -144,9 +145,7 @@ class Run:
         await self._learner.reach(version, again=True)
 
     def _fail(self, error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        summary = self.record.summary
+        error, summary = first_cause(error), self.record.summary
         if summary.status == "failed":
             return
         summary.status, self.bad_input = "failed", isinstance(error, InputError)

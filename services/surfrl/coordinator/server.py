@@ -12,8 +12,9 @@ from surfrl.config.schema import Config
 from surfrl.coordinator.requests import requested_config
 from surfrl.coordinator.run import Run
 from surfrl.errors import ConflictError, InputError, NotFoundError, SurfrlError
+from surfrl.files import replace_file
 from surfrl.rpc.once import MAX_ID_LENGTH
-from surfrl.runs.folder import ACTIVE_FILE, replace_file
+from surfrl.runs.folder import ACTIVE_FILE
 from surfrl.runs.inputs import load_inputs
 from surfrl.v1 import coordinator_pb2 as pb
 from surfrl.v1.coordinator_pb2_grpc import CoordinatorServiceServicer
