@@ -17,18 +17,18 @@ from surfrl.v1.checkpoints_pb2_grpc import CheckpointsServiceStub
 
 Result = TypeVar("Result")
 
-_WINDOW = 8  # chunks of one file in flight, which bounds a transfer's memory
+_WINDOW = 4  # chunks of one file in flight, which bounds a transfer's memory
 _COURTESY_SECONDS = 5
 
 
 class Connection:
     def __init__(self, address: str, rpc: RpcConfig) -> None:
+        wire.reuse_buffers()
         self.peer = Peer("checkpoints", address, rpc)
         self.stub = CheckpointsServiceStub(self.peer.channel)
         self._patience = rpc.patience_seconds
         self._put_chunk: Any = self.peer.channel.unary_unary(f"/{wire.SERVICE}/PutChunk")
         self._get_chunk: Any = self.peer.channel.unary_unary(f"/{wire.SERVICE}/GetChunk")
-        wire.reuse_buffers()
 
     async def put_chunk(self, request: bytes) -> None:
         await self.put(self._put_chunk, request)

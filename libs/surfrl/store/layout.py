@@ -6,7 +6,7 @@ from surfrl.errors import InputError
 from surfrl.v1 import checkpoints_pb2 as pb
 
 FORMAT = 1  # covers the manifest, the chunk size and the coding of differences
-CHUNK_BYTES = 2 * 2**20
+CHUNK_BYTES = 8 * 2**20
 MAX_BLOB_BYTES = 32 * 2**20
 MAX_FILES = 10_000
 MAX_METADATA_BYTES = 4 * 2**20

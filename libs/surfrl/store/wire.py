@@ -4,6 +4,7 @@ The messages are ordinary protobuf. Their `data` field is written first, which a
 so that it can be joined on with one copy and read as a view with none.
 """
 
+import ctypes
 from typing import TypeVar
 
 from surfrl.v1 import checkpoints_pb2 as pb
@@ -13,6 +14,7 @@ Message = TypeVar("Message", pb.PutChunkRequest, pb.GetChunkResponse)
 
 SERVICE = "surfrl.v1.CheckpointsService"
 _MAX_VARINT_BYTES = 5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def join(message: Message, data: Bytes) -> bytes:
@@ -42,12 +44,14 @@ def split(kind: type[Message], raw: bytes) -> tuple[Message, Bytes]:
 
 
 def reuse_buffers() -> None:
-    """Has glibc keep the memory of chunks for the next ones, instead of mapping it anew each time.
+    """Has glibc keep the memory of chunks for the next ones, and in one pool for all threads.
 
-    Freeing a mapped block raises its thresholds to that size: see M_MMAP_THRESHOLD in mallopt(3).
-    The block is never touched, so this costs nothing, under any allocator.
+    Otherwise each chunk is mapped anew, or each thread keeps some tens of MiB. See mallopt(3).
     """
-    bytes(31 * 2**20)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def _tag(kind: type[Message]) -> int:

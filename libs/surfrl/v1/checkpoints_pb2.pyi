@@ -160,7 +160,7 @@ class File(_message.Message):
     """With a base, the digest of the file that the differences apply to."""
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The digests of its chunks, in order. Each but the last stands for 2 MiB of the file."""
+        """The digests of its chunks, in order. Each but the last stands for 8 MiB of the file."""
 
     def __init__(
         self,
