@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ from surfrl.cli.export import fetch_version
 from surfrl.config.loading import load_config
 from surfrl.coordinator.seeds import held_out_page
 from surfrl.inference.engine import Sampling
-from surfrl.runs.folder import config_text, read_summary
+from surfrl.runs.folder import config_text, read_config, read_summary
 from tests import runs
 from tests.learning import start_engine
 from tests.processes import service
@@ -58,23 +59,41 @@ def peer_python():
     return python
 
 
-def train_ours(folder, settings):
-    """The seconds at the end of each step."""
+@dataclass
+class Step:
+    seconds: float  # since the first episode
+    teaching: int  # its groups whose rewards differ
+    adapter: Path
+
+
+async def train_ours(folder, settings):
     command = [sys.executable, "-m", "surfrl.cli", "train", "miniwob", f"run.dir={folder}"]
     subprocess.run([*command, *settings], check=True, stdout=subprocess.DEVNULL)
     events = [json.loads(e) for e in (folder / "logs/coordinator.log").read_text().splitlines()]
     [start] = [event["wall_seconds"] for event in events if event["event"] == "training begins"]
-    return [0, *(line["wall_seconds"] - start for line in runs.metrics(folder))]
+    for line in runs.metrics(folder):
+        adapter = folder / str(line["step"])
+        await fetch_version(read_config(folder), read_summary(folder).run, line["step"], adapter)
+        teaching = round(line["groups"] * (1 - line["groups_dropped_share"]))
+        yield Step(line["wall_seconds"] - start, teaching, adapter)
 
 
-def train_peer(folder, settings, micro_batch):
+async def train_peer(folder, settings, micro_batch):
+    """After each step the peer waits, off the clock, until the next one is asked for."""
     folder.mkdir()
-    path = folder / "config.yaml"
-    path.write_text(config_text(load_config("miniwob", [*settings, f"run.dir={folder}"])))
+    path, config = folder / "config.yaml", load_config("miniwob", [*settings, f"run.dir={folder}"])
+    path.write_text(config_text(config))
     environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
     command = [peer_python(), "-m", "benchmarks.trl_peer", path, str(micro_batch)]
-    subprocess.run(command, check=True, stdout=sys.stderr, env=environment)
-    return json.loads((folder / "seconds.json").read_text())
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen(command, env=environment, **pipes) as peer:
+        try:
+            for step in range(1, config.run.steps + 1):
+                seconds, teaching = json.loads(peer.stdout.readline())
+                yield Step(seconds, teaching, folder / str(step))
+                peer.stdin.write("\n")
+        finally:
+            peer.kill()
 
 
 class Evaluator:
@@ -102,56 +121,49 @@ class Evaluator:
         return statistics.mean(self._rewards[page, reply] for reply in replies)
 
 
-async def time_to(target, evaluator, seconds, adapter_of, every):
-    """When the held-out success first reaches the target, between two evaluated steps."""
-    before = (0, evaluator.untrained)
-    for step in range(every, len(seconds), every):
-        rate = await evaluator.success(await adapter_of(step))
-        print(f"  step {step}, {seconds[step]:.0f} s: {rate:.1%}", flush=True)
-        if rate >= target:
-            return before[0] + (seconds[step] - before[0]) * (target - before[1]) / (
-                rate - before[1]
-            )
-        before = seconds[step], rate
-    return float("inf")
+async def follow(training, evaluator, arguments):
+    """The steps up to the target, and when it was reached, between two evaluated steps."""
+    steps, then, low = [], 0, evaluator and evaluator.untrained
+    async with contextlib.aclosing(training):
+        async for step in training:
+            steps.append(step)
+            if not evaluator or len(steps) % arguments.every:
+                continue
+            rate = await evaluator.success(step.adapter)
+            print(f"  step {len(steps)}, {step.seconds:.0f} s: {rate:.1%}", flush=True)
+            if rate >= arguments.target:
+                return steps, then + (step.seconds - then) * (arguments.target - low) / (rate - low)
+            then, low = step.seconds, rate
+    return steps, float("inf")
 
 
 async def compare(arguments, root, shared):
     config = load_config("miniwob", [*SETTINGS, *shared, f"inference.threads={os.cpu_count()}"])
+    evaluator, paces, times = None, [], {"surfrl": [], "TRL": []}
     if arguments.target:
         evaluator = await Evaluator().start(config)
         evaluator.untrained = await evaluator.success(None)
         print(f"untrained: {evaluator.untrained:.1%}")
         assert evaluator.untrained < arguments.target, "the target is no higher than the start"
-    paces, times = [], {"surfrl": [], "TRL": []}
     for seed in range(arguments.seeds):
-        settings = [*SETTINGS, f"run.seed={seed}", f"run.steps={arguments.steps}"]
-        own, peer = root / f"surfrl-{seed}", root / f"trl-{seed}"
-        seconds = {
-            "TRL": train_peer(peer, settings + shared, arguments.micro_batch),
-            "surfrl": train_ours(own, settings),
-        }
-        rates = {name: 32 * arguments.steps / each[-1] for name, each in seconds.items()}
-        paces.append(rates["surfrl"] / rates["TRL"])
-        print(f"seed {seed}: " + ", ".join(f"{n} {r:.2f} episodes/s" for n, r in rates.items()))
-
-        async def own_adapter(step, own=own):
-            stored = load_config("miniwob", [f"run.dir={own}"])
-            await fetch_version(stored, read_summary(own).run, step, own / str(step))
-            return own / str(step)
-
-        async def peer_adapter(step, peer=peer):
-            return peer / str(step)
-
-        for name, adapter in (("surfrl", own_adapter), ("TRL", peer_adapter))[
-            : 2 * bool(arguments.target)
-        ]:
-            print(f" {name}")
-            times[name].append(
-                await time_to(arguments.target, evaluator, seconds[name], adapter, arguments.every)
+        settings, steps = [*SETTINGS, f"run.seed={seed}", f"run.steps={arguments.steps}"], {}
+        for name, training in (
+            ("surfrl", train_ours(root / f"surfrl-{seed}", settings)),
+            ("TRL", train_peer(root / f"trl-{seed}", settings + shared, arguments.micro_batch)),
+        ):
+            print(f"seed {seed}, {name}", flush=True)
+            steps[name], reached = await follow(training, evaluator, arguments)
+            times[name].append(reached)
+        count = min(map(len, steps.values()))  # the pace is over the steps that both took
+        for name, each in steps.items():
+            teaching = sum(step.teaching for step in each[:count])
+            print(
+                f"  {name}: {32 * count / each[count - 1].seconds:.2f} episodes/s; "
+                f"rewards differ in {teaching} of {4 * count} groups"
             )
+        paces.append(steps["TRL"][count - 1].seconds / steps["surfrl"][count - 1].seconds)
     print(f"pace: {statistics.median(paces):.2f}x ({min(paces):.2f} to {max(paces):.2f})")
-    if arguments.target:
+    if evaluator:
         print({name: [round(each, 1) for each in values] for name, values in times.items()})
         ratio = statistics.median(times["TRL"]) / statistics.median(times["surfrl"])
         print(f"time to {arguments.target:.0%}: {ratio:.2f}x sooner (inf: not reached)")
@@ -161,7 +173,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--every", type=int, default=3, help="steps between evaluations")
+    parser.add_argument("--every", type=int, default=2, help="steps between evaluations")
     parser.add_argument("--micro-batch", type=int, default=8, help="episodes in a pass of TRL")
     parser.add_argument("--target", type=float, default=0.8, help="0 measures only the pace")
     with contextlib.ExitStack() as stack:

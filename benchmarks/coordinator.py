@@ -13,6 +13,7 @@ import random
 import tempfile
 
 import psutil
+import uvloop
 
 from surfrl.config.rpc import RpcConfig
 from surfrl.rpc.client import Peer
@@ -106,7 +107,7 @@ async def measure(episodes, length):
                 f"services.{name.lower()}=127.0.0.1:{await stack.enter_async_context(served)}"
             ]
         settings += ["tasks={train: [pixels/colour], max_steps: 30}", "agent.mode=names"]
-        settings += ["eval.episodes=0", "run.steps=100000", "telemetry.log_level=error"]
+        settings += ["eval.episodes=0", "run.steps=100000"]
         settings += [
             f"rollout={{concurrency: {IN_FLIGHT}, groups_per_step: 128, max_staleness: 16}}"
         ]
@@ -140,4 +141,4 @@ if __name__ == "__main__":
     parser.add_argument("--episodes", type=int, default=10_000)
     parser.add_argument("--length", type=float, default=10, help="mean steps of an episode")
     arguments = parser.parse_args()
-    asyncio.run(measure(arguments.episodes, arguments.length))
+    uvloop.run(measure(arguments.episodes, arguments.length))

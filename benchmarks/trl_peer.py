@@ -52,7 +52,10 @@ def page_reward(completion_ids, task, seed, **_):
         episodes = zip(task, seed, map(ours.text, completion_ids), strict=True)
         return await asyncio.gather(*(pages.reward(*each) for each in episodes))
 
-    return loop.run_until_complete(play())
+    rewards, size = loop.run_until_complete(play()), rollout.group_size
+    groups = [rewards[start : start + size] for start in range(0, len(rewards), size)]
+    clock.teaching = sum(len(set(group)) > 1 for group in groups)
+    return rewards
 
 
 class Constrained(GRPOTrainer):
@@ -78,15 +81,17 @@ class Constrained(GRPOTrainer):
 
 class Clock(transformers.TrainerCallback):
     def on_train_begin(self, *_, **__):
-        self.seconds, self.since = [0], time.monotonic()
+        self.seconds, self.since = 0, time.monotonic()
 
     def on_step_end(self, arguments, state, control, model, **_):
-        self.seconds.append(self.seconds[-1] + time.monotonic() - self.since)
+        self.seconds += time.monotonic() - self.since
         model.save_pretrained(folder / str(state.global_step))
-        (folder / "seconds.json").write_text(json.dumps(self.seconds))
+        print(json.dumps([self.seconds, self.teaching]), file=report, flush=True)
+        sys.stdin.readline()
         self.since = time.monotonic()
 
 
+clock, report, sys.stdout = Clock(), sys.stdout, sys.stderr
 settings = ours.family.processor_settings()
 processor = transformers.AutoProcessor.from_pretrained(
     ours.folder, image_seq_len=settings["image_seq_len"], padding_side="left"
@@ -101,7 +106,7 @@ Constrained(
         [row(n) for n in range(config.run.steps * rollout.groups_per_step)]
     ),
     peft_config=adapter_config(ours),
-    callbacks=[Clock()],
+    callbacks=[clock],
     args=GRPOConfig(
         output_dir=str(folder),
         use_cpu=True,

@@ -30,6 +30,7 @@ def scratch_folder(owner: str) -> Iterator[Path]:
 def _locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
+        os.set_inheritable(descriptor, True)  # the lock outlasts an exec
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
     finally:

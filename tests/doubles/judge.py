@@ -7,6 +7,7 @@ import base64
 import contextlib
 import json
 import threading
+import zlib
 from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -46,6 +47,10 @@ class Reply:
 
 
 SILENCE = object()
+
+
+def half_of_the_answers(key, request):
+    return key != "blocked" and zlib.crc32(request.record["answer"].encode()) % 2 == 0
 
 
 def completion(text, finish_reason="stop", **usage):

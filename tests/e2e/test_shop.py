@@ -5,13 +5,12 @@ import json
 import re
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from tests.doubles.judge import completion, endpoint
+from tests.doubles.judge import completion, endpoint, half_of_the_answers
 from tests.processes import surfrl
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "shop"
@@ -33,15 +32,11 @@ def shop(tmp_path_factory):
             server.kill()
 
 
-def half_of_the_answers(key, request):
-    return key != "blocked" and zlib.crc32(request.record["answer"].encode()) % 2 == 0
-
-
 @pytest.mark.parametrize(
     ("algorithm", "mode"),
     [
         ("grpo", "marks"),
-        ("filtered_bc", "coordinates"),
+        pytest.param("filtered_bc", "coordinates", marks=pytest.mark.slow),
         pytest.param("grpo", "coordinates", marks=pytest.mark.slow),
         pytest.param("filtered_bc", "marks", marks=pytest.mark.slow),
     ],

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scripts.reference import reference
-from surfrl.config.documents import keys_of
+from surfrl.config.documents import apply_overrides, as_overrides, keys_of
 from surfrl.config.loading import load_config, parse_config, recipe_names
 from surfrl.config.schema import Config
 from surfrl.errors import InputError
@@ -102,3 +102,10 @@ def test_a_folder_name_stays_as_typed(name):
 
 def test_the_reference_is_current():
     assert Path("docs/configuration.md").read_text() == reference(), "Run: make docs"
+
+
+@given(st.text())
+def test_any_text_passes_through_an_override_unchanged(text):
+    document = {}
+    apply_overrides(document, as_overrides({"model.name": text}), set(KEYS))
+    assert document == {"model": {"name": text}}

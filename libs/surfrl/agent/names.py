@@ -11,6 +11,7 @@ from surfrl.v1.common_pb2 import Message, Part
 from surfrl.v1.episode_pb2 import EpisodeStep
 
 _MAX_NAME = 40
+_RESERVED = re.compile(r"[:,<>\x00-\x1f]")
 _FIELDS = ("textbox", "searchbox", "combobox", "spinbutton")
 # For each action without an element: how it is written, its kind, and what follows it.
 _COMMANDS = {
@@ -102,7 +103,7 @@ def _named(observation: pb.Observation) -> dict[str, pb.Element]:
     named: dict[str, pb.Element] = {}
     counts: dict[str, int] = {}
     for element in observation.elements:
-        words = " ".join(re.sub(r"[:,<>\x00-\x1f]", " ", element.name).split())
+        words = " ".join(_RESERVED.sub(" ", element.name).split())
         stem = name = words.lstrip("/ ")[:_MAX_NAME].strip() or element.role or "element"
         while name in named:
             counts[stem] = counts.get(stem, 1) + 1

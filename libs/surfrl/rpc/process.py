@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 
 import structlog
@@ -21,16 +21,17 @@ from surfrl.rpc.server import Service, serving
 from surfrl.telemetry import logs, tracing
 
 Opener = Callable[[Config], AbstractAsyncContextManager[Service]]
+Runner = Callable[[Coroutine[None, None, None]], None]
 
 _GRACE_SECONDS = 5
 
 
-def run_service(name: str, opener: Opener) -> None:
+def run_service(name: str, opener: Opener, run: Runner = asyncio.run) -> None:
     """Serves what `opener` yields until SIGTERM or SIGINT, and then lets it clean up."""
     status = 0
     try:
         config, port = start_process(name)
-        asyncio.run(_serve(opener, config, port))
+        run(_serve(opener, config, port))
     except SurfrlError as error:
         print(f"error: {logs.redact(str(error))}", file=sys.stderr)
         status = 2 if isinstance(error, InputError) else 1

@@ -114,6 +114,7 @@ class Journal:
                     self._db.executescript(_SCHEMA)
             else:
                 self._db.execute("PRAGMA query_only = ON")
+        self._durable = False
         self.empty = not (write or found)
 
     def close(self) -> None:
@@ -229,7 +230,9 @@ class Journal:
     @contextlib.contextmanager
     def _transaction(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
         with self._errors():
-            self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            if durable != self._durable:
+                self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                self._durable = durable
             with self._db:
                 yield self._db
 

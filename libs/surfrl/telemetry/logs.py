@@ -16,8 +16,8 @@ _MIN_SECRET_LENGTH = 6  # shorter values would match ordinary text
 
 def redact(text: str) -> str:
     """The text without the values of environment variables that are named like secrets."""
-    for name, value in os.environ.items():
-        if name.endswith(_SECRET_ENDINGS) and len(value) >= _MIN_SECRET_LENGTH:
+    for name in os.environ:
+        if name.endswith(_SECRET_ENDINGS) and len(value := os.environ[name]) >= _MIN_SECRET_LENGTH:
             for spelling in (value, json.dumps(value)[1:-1]):
                 text = text.replace(spelling, f"<{name}>")
     return text

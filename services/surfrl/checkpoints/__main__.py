@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import uvloop
+
 from surfrl.checkpoints.disk import Disk
 from surfrl.checkpoints.objects import Objects
 from surfrl.checkpoints.server import Checkpoints, as_service
@@ -31,4 +33,4 @@ async def open_service(config: Config) -> AsyncIterator[Service]:
 
 
 if __name__ == "__main__":
-    run_service("checkpoints", open_service)
+    run_service("checkpoints", open_service, uvloop.run)

@@ -1,5 +1,8 @@
 import contextlib
+import gc
 from collections.abc import AsyncIterator
+
+import uvloop
 
 from surfrl.config.schema import Config
 from surfrl.coordinator.server import CoordinatorServer
@@ -21,4 +24,5 @@ async def open_service(config: Config) -> AsyncIterator[Service]:
 
 
 if __name__ == "__main__":
-    run_service("coordinator", open_service)
+    gc.set_threshold(50_000)  # with thousands of episodes, the default takes a tenth of the CPU
+    run_service("coordinator", open_service, uvloop.run)

@@ -1,13 +1,13 @@
 """Starting several ranks under torchrun."""
 
+import contextlib
 import os
 import sys
-import tempfile
-from pathlib import Path
 from typing import NoReturn
 
 from surfrl.config.training import LearnerConfig
 from surfrl.learner.ranks import MEETING_VARIABLE
+from surfrl.scratch import scratch_folder
 
 
 def needs_torchrun(config: LearnerConfig) -> bool:
@@ -17,13 +17,14 @@ def needs_torchrun(config: LearnerConfig) -> bool:
 def become_torchrun(config: LearnerConfig) -> NoReturn:
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={config.ranks}"]
     command += [f"--nnodes={config.nodes}", "--max-restarts=0"]
+    held = contextlib.ExitStack()  # never closed: torchrun inherits the folder's lock
     if config.nodes > 1:
         assert config.rendezvous
         host, _, port = config.rendezvous.rpartition(":")
         command += [f"--node-rank={config.node}", f"--master-addr={host}", f"--master-port={port}"]
     else:
         # torch's TCP store listens on every interface, so ranks on one machine meet in files.
-        folder = Path(tempfile.mkdtemp(prefix="surfrl-ranks-"))
+        folder = held.enter_context(scratch_folder("ranks"))
         command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
         command += [f"--rdzv-endpoint={folder / 'agent'}"]
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
