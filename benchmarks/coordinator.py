@@ -73,7 +73,7 @@ class World(
         return browsers_pb2.CloseLeaseResponse()
 
     async def Generate(self, request, context):
-        reply = inference_pb2.GenerateResponse(text="Item 1", sample=SAMPLE)
+        reply = inference_pb2.GenerateResponse(text=self.rng.choice(ELEMENTS).name, sample=SAMPLE)
         reply.sample.version = self.version
         await self.wait()
         return reply
@@ -120,8 +120,8 @@ async def measure(episodes, length):
         stub = coordinator_pb2_grpc.CoordinatorServiceStub(peer.channel)
         await peer.call(stub.StartRun, coordinator_pb2.StartRunRequest())
         marks = []
-        for part in range(1, 6):
-            while world.episodes < episodes * part / 5:
+        for part in range(1, 11):
+            while world.episodes < episodes * part / 10:
                 await asyncio.sleep(1)
                 run = (await peer.call(stub.GetRun, coordinator_pb2.GetRunRequest())).run
                 assert run.status == coordinator_pb2.STATUS_RUNNING, run.reason
@@ -138,7 +138,7 @@ async def measure(episodes, length):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=10_000)
+    parser.add_argument("--episodes", type=int, default=100_000)
     parser.add_argument("--length", type=float, default=10, help="mean steps of an episode")
     arguments = parser.parse_args()
     uvloop.run(measure(arguments.episodes, arguments.length))

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from surfrl.agent.base import MalformedActionError
 from surfrl.config.agent import AgentConfig
@@ -37,7 +37,7 @@ class NamesAgent:
     ) -> list[Message]:
         listed = (
             f"{name} ({element.value})" if element.value else name
-            for name, element in _named(observation).items()
+            for name, element in _named(observation)
         )
         lines = [f"Elements: {', '.join(listed)}", f"Task: {instruction}"]
         if recent := steps[max(0, len(steps) - self._config.history) :]:
@@ -65,17 +65,18 @@ class NamesAgent:
         return f" ?({'|'.join(options)})" if options else ""
 
     def parse(self, reply: str, observation: pb.Observation) -> pb.Action:
-        reply, elements = reply.strip(), _named(observation)
+        reply = reply.strip()
         first, _, rest = reply.partition(" ")
         for word, kind, argument in self._commands:
             fits = rest in argument.split("|") or (argument.isupper() and rest.strip())
             if first == word and fits:
                 return pb.Action(kind=kind, text=rest.strip(), seconds=word == "/wait")
         name, colon, text = reply.partition(":")
-        if name in elements and not colon and "click" in self._config.actions:
-            return pb.Action(kind=pb.ACTION_KIND_CLICK, mark=elements[name].mark)
-        if name in elements and colon and "type" in self._config.actions:
-            return pb.Action(kind=pb.ACTION_KIND_TYPE, mark=elements[name].mark, text=text.strip())
+        mark = next((each.mark for known, each in _named(observation) if known == name), None)
+        if mark is not None and not colon and "click" in self._config.actions:
+            return pb.Action(kind=pb.ACTION_KIND_CLICK, mark=mark)
+        if mark is not None and colon and "type" in self._config.actions:
+            return pb.Action(kind=pb.ACTION_KIND_TYPE, mark=mark, text=text.strip())
         raise MalformedActionError("Your reply named no element. Write one name exactly as listed.")
 
     def random_reply(self, observation: pb.Observation, rng: random.Random) -> str:
@@ -85,7 +86,7 @@ class NamesAgent:
     def _options(self, observation: pb.Observation) -> list[tuple[str, bool]]:
         """How each valid reply starts, and whether free text follows."""
         options = []
-        for name, element in _named(observation).items():
+        for name, element in _named(observation):
             if "click" in self._config.actions:
                 options.append((name, False))
             if "type" in self._config.actions and element.role in _FIELDS:
@@ -98,9 +99,9 @@ class NamesAgent:
         return options
 
 
-def _named(observation: pb.Observation) -> dict[str, pb.Element]:
+def _named(observation: pb.Observation) -> Iterator[tuple[str, pb.Element]]:
     """The elements under distinct names, free of the characters that replies give a meaning."""
-    named: dict[str, pb.Element] = {}
+    named: set[str] = set()
     counts: dict[str, int] = {}
     for element in observation.elements:
         words = " ".join(_RESERVED.sub(" ", element.name).split())
@@ -108,8 +109,8 @@ def _named(observation: pb.Observation) -> dict[str, pb.Element]:
         while name in named:
             counts[stem] = counts.get(stem, 1) + 1
             name = f"{stem} {counts[stem]}"
-        named[name] = element
-    return named
+        named.add(name)
+        yield name, element
 
 
 def _escaped(text: str) -> str:

@@ -128,8 +128,10 @@ class Runner:
                 reply, sample = await self.policy.reply(
                     Question(messages, observation, temperature, seed, assignment.route)
                 )
-            kept = None if assignment.evaluation else sample
-            step = episode.steps.add(observation=observation, reply=reply, sample=kept)
+            step = episode.steps.add(reply=reply)
+            step.observation.CopyFrom(observation)  # `add` would encode and decode them
+            if sample is not None and not assignment.evaluation:
+                step.sample.CopyFrom(sample)
             try:
                 step.action.CopyFrom(agent.parse(reply, observation))
             except MalformedActionError as mistake:
