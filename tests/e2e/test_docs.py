@@ -42,6 +42,10 @@ def test_train_look_export_and_play(tmp_path):
         url = re.search(r"http://127\.0\.0\.1:\d+\S*", viewer.stdout.readline())[0]
         assert b"surfrl" in urllib.request.urlopen(url, timeout=60).read()
     run(export, tmp_path)
+    (tmp_path / "runs/smoke").rename(tmp_path / "runs/miniwob")
+    for command in lines(blocks("docs/training.md", "sh")[1]):
+        if "runs/" in command or "random" in command:  # the others need a download or a server
+            assert "%" in run(command, tmp_path, "eval.episodes=2")
     (tmp_path / "use.py").write_text(*blocks("docs/training.md", "python"))
     assert re.search(r'Click on the "\w+" button\. \(.+\) \S+', run("python use.py", tmp_path))
 
@@ -59,7 +63,13 @@ def test_a_site_tasks_and_reward_of_ones_own(tmp_path):
     settings = re.search(r"`(tasks.train=\S*carts.*?)`", (shop / "README.md").read_text())[1]
     with running(serve.rstrip("& "), tmp_path, "--port", port) as server:
         assert str(port) in server.stdout.readline()
-        run(f"{train} {settings}", tmp_path, "run.steps=1", "rollout.oversampling=1")
+        run(
+            f"{train} {settings}",
+            tmp_path,
+            "run.steps=1",
+            "rollout.oversampling=1",
+            "eval.episodes=1",
+        )
     after = runs.summary(tmp_path / "runs/shop")["eval"]["after"]
     assert (tmp_path / "called").exists() and after["episodes"] > after["unscored"] == 0
 

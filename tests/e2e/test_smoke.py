@@ -2,6 +2,8 @@ import asyncio
 import io
 import json
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,3 +145,13 @@ def test_bad_input_gets_one_message_and_starts_nothing(tmp_path, arguments, mess
     done = surfrl("train", *arguments, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert done.returncode == 2 and message in done.stderr
     assert done.stderr.count("\n") == 1 and not list(tmp_path.iterdir())
+
+
+def test_a_run_whose_store_has_moved_says_how_to_name_it(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures/run-format-1", tmp_path / "run")
+    (run / "store").rename(tmp_path / "elsewhere")
+    done = surfrl("export", run, tmp_path / "agent")
+    assert done.returncode == 2 and "checkpoints.url=FOLDER" in done.stderr
+    config = read_config(run, [f"checkpoints.url={tmp_path}/elsewhere"])
+    asyncio.run(fetch_version(config, runs.summary(run)["run"], 2, tmp_path / "weights"))
+    assert list((tmp_path / "weights").glob("*.safetensors"))
