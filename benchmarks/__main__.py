@@ -3,10 +3,10 @@
 import subprocess
 import sys
 
-NAMES = "asynchrony coordinator sharing deltas store browsers tasks sandbox viewer against_trl"
+NAMES = "against_trl coordinator store sharing asynchrony deltas browsers tasks sandbox viewer"
 
 failed = False
 for name in sys.argv[1:] or NAMES.split():
     print(f"\n== {name}", flush=True)
-    failed |= bool(subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode)
+    failed |= bool(subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}"]).returncode)
 sys.exit(failed)

@@ -15,10 +15,11 @@ from surfrl.config.rpc import RpcConfig
 from surfrl.errors import RunError
 from surfrl.rpc.ports import free_port
 from surfrl.store.client import Store
+from surfrl.store.layout import CHUNK_BYTES
 from surfrl.v1 import checkpoints_pb2 as pb
 from tests.processes import listening, service
 
-MIB = 2**20
+HALF_CHUNK = CHUNK_BYTES // 2
 
 # Dies as by SIGKILL just before its Nth fsync: every point at which a save changes state.
 DYING = """
@@ -72,17 +73,17 @@ async def test_a_save_that_is_killed_leaves_a_whole_version_or_none(tmp_path, fs
     root, port = tmp_path / "store", free_port()
     dying = [sys.executable, "-c", DYING, str(fsync)]
     async with started(dying, root, port, patience=300) as (store, process):
-        saving = asyncio.create_task(save(store, tmp_path, 0, 3 * MIB))
+        saving = asyncio.create_task(save(store, tmp_path, 0, 3 * HALF_CHUNK))
         assert await asyncio.to_thread(process.wait, 120) == -9
         with service("checkpoints", f"checkpoints.url={root}") as other:
             witness = Store(other.address, RpcConfig())
             assert await witness.versions("run", pb.KIND_WEIGHTS) == visible
             for number in visible:
-                assert await read(witness, tmp_path, number) == content(number, 3 * MIB)
+                assert await read(witness, tmp_path, number) == content(number, 3 * HALF_CHUNK)
             await witness.close()
         with service("checkpoints", f"checkpoints.url={root}", port=port):
             await saving
-            assert await read(store, tmp_path, 0) == content(0, 3 * MIB)
+            assert await read(store, tmp_path, 0) == content(0, 3 * HALF_CHUNK)
             for leftover in root.glob("run/partial/*"):
                 os.utime(leftover, (0, 0))
             await store.prune("run", [])
@@ -108,24 +109,24 @@ async def test_a_hold_outlives_a_kill(tmp_path):
 
 async def test_a_full_disk_is_reported_loses_nothing_and_works_again_with_space(tmp_path):
     (root := tmp_path / "small").mkdir()
-    small = ["bwrap", "--dev-bind", "/", "/", "--size", str(8 * MIB), "--tmpfs", str(root)]
+    small = ["bwrap", "--dev-bind", "/", "/", "--size", str(8 * HALF_CHUNK), "--tmpfs", str(root)]
     async with started([*small, sys.executable, "-m", "surfrl.checkpoints"], root) as (store, box):
         inside = Path(f"/proc/{psutil.Process(box.pid).children()[0].pid}/root{root}")
-        await save(store, tmp_path, 0, MIB)
-        (ballast := inside / "ballast").write_bytes(bytes(4 * MIB))
+        await save(store, tmp_path, 0, HALF_CHUNK)
+        (ballast := inside / "ballast").write_bytes(bytes(4 * HALF_CHUNK))
         with pytest.raises(RunError, match="is full"):
-            await save(store, tmp_path, 1, 5 * MIB)
+            await save(store, tmp_path, 1, 5 * HALF_CHUNK)
 
         with contextlib.suppress(OSError), ballast.open("ab", buffering=0) as growing:
             while True:
                 growing.write(bytes(4096))
         with pytest.raises(RunError, match="is full"):
-            await store.put_blob("run", bytes(3 * MIB))
+            await store.put_blob("run", bytes(3 * HALF_CHUNK))
         with pytest.raises(RunError, match="No space left"):
             await store.fetch(version(0), inside / "copy")
         assert await store.versions("run", pb.KIND_WEIGHTS) == [0]
-        assert await read(store, tmp_path, 0) == content(0, MIB)
+        assert await read(store, tmp_path, 0) == content(0, HALF_CHUNK)
 
         ballast.unlink()
-        await save(store, tmp_path, 1, 5 * MIB)
-        assert await read(store, tmp_path, 1) == content(1, 5 * MIB)
+        await save(store, tmp_path, 1, 5 * HALF_CHUNK)
+        assert await read(store, tmp_path, 1) == content(1, 5 * HALF_CHUNK)
