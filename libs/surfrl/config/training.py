@@ -87,7 +87,8 @@ class AlgorithmConfig(Section):
     replay_steps: int = Field(default=4, ge=1)
     """Behaviour cloning draws from this many last steps, weighted by the square of position."""
     max_logprob_gap: float = Field(default=0.1, gt=0)
-    """The run stops if sampler and learner disagree by more than this on fresh tokens."""
+    """The run stops if sampler and learner disagree by more than this on fresh tokens. In
+    bfloat16, a mean over n tokens may exceed it by 1/sqrt(n)."""
 
 
 class OptimizerConfig(Section):

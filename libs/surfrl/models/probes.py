@@ -19,12 +19,18 @@ TOP_TOKENS = 8
 ProbeName = Literal["fresh", "text", "image"]
 PROBE_NAMES: tuple[ProbeName, ...] = ("fresh", "text", "image")
 
+# After about one prompt in 20, SmolVLM magnifies bfloat16's rounding to whole nats: the last token
+# is half-way to being an attention sink. So a probe may agree with any of these endings instead.
+# They leave its start and its image as they were, and so meet the same caches.
+SPARE_ENDINGS = (" We went to the", " and then I saw the", " and he said that he")
+
 
 class Score(BaseModel):
     """The likeliest next tokens after a probe, at temperature 1."""
 
     ids: list[int]
     logprobs: list[float]
+    spares: list["Score"] = []  # with each of SPARE_ENDINGS; none in float32
 
 
 class Probes(BaseModel):
@@ -37,7 +43,9 @@ class Probes(BaseModel):
     scores: dict[ProbeName, Score]
 
 
-def probe_prompt(processor: Processor, name: ProbeName, version: int, length: int) -> Prompt:
+def probe_prompt(
+    processor: Processor, name: ProbeName, version: int, length: int, ending: str = ""
+) -> Prompt:
     """Made of words, so that an engine which decodes and tokenises it again gets the same ids."""
     rng = random.Random(f"{name} {version if name == 'fresh' else ''}")
     encode = processor.tokenizer.encode
@@ -45,9 +53,9 @@ def probe_prompt(processor: Processor, name: ProbeName, version: int, length: in
     ids = encode(" ".join(words), add_special_tokens=False)[:length]
     text = processor.tokenizer.decode(ids)
     if name != "image":
-        return Prompt(tuple(encode(text, add_special_tokens=False)))
+        return Prompt(tuple(encode(text + ending, add_special_tokens=False)))
     noise, png = Image.frombytes("RGB", (8, 6), rng.randbytes(8 * 6 * 3)), io.BytesIO()
     noise.resize((128, 96), Image.Resampling.NEAREST).save(png, "PNG")
     picture = processor.picture(digest_of(png.getvalue()), png.getvalue())
-    text = f"{text[: len(text) // 2]}{processor.family.framed_image()}What is it?"
+    text = f"{text[: len(text) // 2]}{processor.family.framed_image()}What is it?{ending}"
     return processor.expand(encode(text, add_special_tokens=False), [picture])

@@ -146,6 +146,7 @@ class TrainStepResponse(_message.Message):
     LOGPROB_GAP_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    COMPARED_TOKENS_FIELD_NUMBER: _builtins.int
     loss: _builtins.float
     """The loss, averaged over the updates."""
     grad_norm: _builtins.float
@@ -156,6 +157,8 @@ class TrainStepResponse(_message.Message):
     """The tokens that were trained on."""
     learning_rate: _builtins.float
     """The learning rate of this step."""
+    compared_tokens: _builtins.int
+    """The tokens that logprob_gap is the mean of."""
     def __init__(
         self,
         *,
@@ -164,10 +167,11 @@ class TrainStepResponse(_message.Message):
         logprob_gap: _builtins.float | None = ...,
         tokens: _builtins.int = ...,
         learning_rate: _builtins.float = ...,
+        compared_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob_gap", b"_logprob_gap", "logprob_gap", b"logprob_gap"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob_gap", b"_logprob_gap", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "logprob_gap", b"logprob_gap", "loss", b"loss", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob_gap", b"_logprob_gap", "compared_tokens", b"compared_tokens", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "logprob_gap", b"logprob_gap", "loss", b"loss", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob_gap: _TypeAlias = _typing.Literal["logprob_gap"]  # noqa: Y015
     _WhichOneofArgType__logprob_gap: _TypeAlias = _typing.Literal["_logprob_gap", b"_logprob_gap"]  # noqa: Y015

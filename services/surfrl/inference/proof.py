@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from surfrl.errors import RunError
 from surfrl.inference.engine import Engine
-from surfrl.models.probes import PROBE_NAMES, ProbeName, Probes, probe_prompt
+from surfrl.models.probes import PROBE_NAMES, SPARE_ENDINGS, ProbeName, Probes, probe_prompt
 from surfrl.models.processor import Processor
 
 _TOLERANCES = {"float32": 0.002, "bfloat16": 0.25}
@@ -22,9 +22,7 @@ class Proof:
 
     probes: Probes
     scores: Scores
-
-    def gap(self, name: ProbeName) -> float:
-        return _distance(self.scores[name], self.probes.scores[name].logprobs)
+    gaps: dict[ProbeName, float]
 
 
 async def prove(
@@ -36,14 +34,20 @@ async def prove(
 ) -> Proof:
     """Raises RunError, naming the likely cause, unless the engine scores as the learner did."""
 
-    async def score(name: ProbeName, ids: list[int]) -> list[float]:
-        return await engine.score(probe_prompt(processor, name, probes.version, probes.length), ids)
+    async def score(name: ProbeName, ids: list[int], ending: str = "") -> list[float]:
+        prompt = probe_prompt(processor, name, probes.version, probes.length, ending)
+        return await engine.score(prompt, ids)
 
-    proof = Proof(
-        probes, {name: await score(name, probes.scores[name].ids) for name in PROBE_NAMES}
-    )
-    limit = tolerance or _TOLERANCES[probes.dtype]
-    wrong = {name for name in PROBE_NAMES if proof.gap(name) > limit}
+    limit, proof = tolerance or _TOLERANCES[probes.dtype], Proof(probes, {}, {})
+    for name in PROBE_NAMES:
+        expected = probes.scores[name]
+        proof.scores[name] = await score(name, expected.ids)
+        gap = _distance(proof.scores[name], expected.logprobs)
+        for ending, spare in zip(SPARE_ENDINGS, expected.spares, strict=False):
+            if gap > limit:
+                gap = min(gap, _distance(await score(name, spare.ids, ending), spare.logprobs))
+        proof.gaps[name] = gap
+    wrong = {name for name, gap in proof.gaps.items() if gap > limit}
     unmoved = {name for name in PROBE_NAMES[1:] if previous and _unmoved(name, previous, proof)}
     if not wrong and not unmoved:
         return proof
@@ -55,7 +59,7 @@ async def prove(
         cause = "its prefix cache outlived the update"
     else:
         cause = "its image cache outlived the update, or its vision tower was not loaded"
-    gaps = ", ".join(f"{name} {proof.gap(name):.3g}" for name in PROBE_NAMES)
+    gaps = ", ".join(f"{name} {gap:.3g}" for name, gap in proof.gaps.items())
     raise RunError(
         f"The engine reported success for version {probes.version} but failed the probe: {cause}. "
         f"Gaps in log-probability: {gaps}; inference.probe_tolerance is {limit}."

@@ -12,7 +12,7 @@ from surfrl.config.inference import InferenceConfig
 from surfrl.errors import BusyError, NotReadyError, RunError
 from surfrl.inference.engine import Completion, Engine, Sampling
 from surfrl.inference.proof import Proof, prove
-from surfrl.models.probes import PROBE_NAMES, PROBES_FILE, Probes
+from surfrl.models.probes import PROBES_FILE, Probes
 from surfrl.models.processor import Processor
 from surfrl.models.tokens import Prompt
 from surfrl.store.client import Store
@@ -67,7 +67,7 @@ class Replica:
         async with self._loading:
             if (self.run, self.version) != (run, version):
                 await self._replace(run, version)
-            return max(map(self._proof.gap, PROBE_NAMES)) if self._proof else 0.0
+            return max(self._proof.gaps.values()) if self._proof else 0.0
 
     async def prefetch(self, run: str, version: int) -> None:
         async with self._loading:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
+import torch
 
 from surfrl.config.loading import parse_config
 from surfrl.config.schema import Config
@@ -69,7 +70,7 @@ class Trainer:
         batch = self._ranks.together(lambda: self._prepare(request, run.config))
         self._run = None  # if anything fails from here on, the weights are no version
         result = run.updater.step(step, batch)
-        _check_gap(result, run.config)
+        check_gap(result, run.config.algorithm.max_logprob_gap, self._scorer.dtype)
         settings = run.config.learner
         run.result = run.versions.publish(step, result, settings.probe_tokens)
         if step % settings.save_every == 0 or step == run.config.run.steps:
@@ -91,9 +92,12 @@ class Trainer:
         ]
 
 
-def _check_gap(result: pb.TrainStepResponse, config: Config) -> None:
-    limit = config.algorithm.max_logprob_gap
-    if result.HasField("logprob_gap") and not result.logprob_gap <= limit:
+def check_gap(result: pb.TrainStepResponse, limit: float, dtype: torch.dtype) -> None:
+    if not result.compared_tokens:
+        return
+    # A bfloat16 logit moves in steps of up to 0.125, so the mean of a few tokens is mostly chance.
+    chance = result.compared_tokens**-0.5 if dtype == torch.bfloat16 else 0
+    if not result.logprob_gap <= limit + chance:
         raise RunError(
             f"Sampler and learner disagree by {result.logprob_gap:.3g} in log-probability on "
             f"tokens of the current version (algorithm.max_logprob_gap is {limit}), so the step "

@@ -53,10 +53,13 @@ class Updater:
         for mini, plan in plans * self._config.algorithm.epochs:
             losses.append(self.accumulate(mini, plan))
             norms.append(self._apply(losses[-1]))
+        gaps = self._gaps(step - 1, plans)
+        gap, compared = self._ranks.sum(sum(gaps), len(gaps))
         return TrainStepResponse(
             loss=sum(losses) / max(1, len(losses)),
             grad_norm=sum(norms) / max(1, len(norms)),
-            logprob_gap=self._gap(step - 1, plans),
+            logprob_gap=gap / compared if compared else None,
+            compared_tokens=int(compared),
             tokens=sum(mini.tokens for mini in batch),
             learning_rate=rate,
         )
@@ -113,7 +116,7 @@ class Updater:
         self._scorer.policy.weights_changed()
         return norm
 
-    def _gap(self, version: int, plans: list[tuple[Minibatch, list[list[Item]]]]) -> float | None:
+    def _gaps(self, version: int, plans: list[tuple[Minibatch, list[list[Item]]]]) -> list[float]:
         """Over the choices that this version made. Forced tokens would only dilute it."""
         gaps = []
         for mini, plan in plans:
@@ -121,5 +124,4 @@ class Updater:
                 made = [(item.version, each.logprob) for item in items for each in item.choices]
                 pairs = zip(made, proximal.tolist(), strict=True)
                 gaps += [abs(own - theirs) for (by, theirs), own in pairs if by == version]
-        total, count = self._ranks.sum(sum(gaps), len(gaps))
-        return total / count if count else None
+        return gaps

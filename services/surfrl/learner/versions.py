@@ -1,5 +1,6 @@
 """Publishing weights for inference, and saving and restoring the learner's own state."""
 
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,12 +11,13 @@ from google.protobuf import json_format
 from torch import Tensor
 
 from surfrl.errors import ConflictError, DamagedError, InputError, NotFoundError, RunError
+from surfrl.learner.probing import score_probes
 from surfrl.learner.ranks import Ranks
 from surfrl.learner.scorer import Scorer
 from surfrl.learner.shards import Shards, index_text, lay_out
 from surfrl.models import weights
 from surfrl.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config_text
-from surfrl.models.probes import PROBE_NAMES, PROBES_FILE, TOP_TOKENS, Probes, Score, probe_prompt
+from surfrl.models.probes import PROBES_FILE, Probes
 from surfrl.v1.checkpoints_pb2 import KIND_STATE, KIND_WEIGHTS, VersionId
 from surfrl.v1.learner_pb2 import TrainStepResponse
 
@@ -124,22 +126,14 @@ class Versions:
         return tensors
 
     def _probes(self, number: int, length: int) -> Probes:
-        processor = self._scorer.policy.processor
-        prompts = [probe_prompt(processor, name, number, length) for name in PROBE_NAMES]
-        logprobs = self._scorer.next_token([processor.tokens(prompt) for prompt in prompts])
-        self._scorer.release()
-        if self._ranks.sum(float(logprobs.isnan().any()))[0]:
+        probes = score_probes(self._scorer, number, length)
+        broken = any(math.isnan(score.logprobs[0]) for score in probes.scores.values())
+        if self._ranks.sum(float(broken))[0]:
             raise RunError(
                 f"Version {number} gives non-finite output, so it was not published. "
                 "Lower optimizer.learning_rate."
             )
-        best = logprobs.topk(TOP_TOKENS)
-        scores = {
-            name: Score(ids=ids.tolist(), logprobs=values.tolist())
-            for name, values, ids in zip(PROBE_NAMES, best.values, best.indices, strict=True)
-        }
-        dtype = str(self._scorer.dtype).removeprefix("torch.")
-        return Probes(version=number, length=length, dtype=dtype, scores=scores)
+        return probes
 
     def _describe(self, folder: Path, probes: Probes, index: str) -> None:
         """Adds the small files that make the folder a model, or an adapter, to an engine."""
