@@ -67,6 +67,9 @@ async def transfers(store, url, work, rounds):
     @contextlib.contextmanager
     def timed(*name):
         os.sync()
+        # A VM's host takes idle memory back, and the first to use it again pays up to a second.
+        with tempfile.TemporaryFile(dir=work) as spare, source.open("rb") as original:
+            shutil.copyfileobj(original, spare, 2**20)
         start = time.perf_counter()
         yield
         seconds[name].append(time.perf_counter() - start)

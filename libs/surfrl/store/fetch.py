@@ -93,24 +93,28 @@ class _Fetch:
 
         size, hasher = chain[-1].size, blake3()
 
-        def write(index: int, parts: list[Bytes]) -> Bytes:
+        def patch(index: int, parts: list[Bytes]) -> Bytes:
             base = [read_span(start, index * CHUNK_BYTES, CHUNK_BYTES)] if start else []
-            span = deltas.apply(*base, *parts) if patched else parts[0]
-            with target.open("r+b") as output:
-                output.seek(index * CHUNK_BYTES)
-                output.write(span)
-            return span
+            return deltas.apply(*base, *parts)
 
         async def build(index: int) -> Bytes:
             parts = [await self._chunk(each, index, unchecked) for each in chain]
-            return await asyncio.to_thread(write, index, parts)
+            return await asyncio.to_thread(patch, index, parts) if patched else parts[0]
+
+        def write(offset: int, span: Bytes) -> None:
+            with target.open("r+b") as output:
+                output.seek(offset)
+                output.write(span)
+            hasher.update(span)
 
         patched = chain[-1].HasField("base")
         unchecked = unchecked and not patched
         await asyncio.to_thread(_reserve, target, size)
         async with in_order(build, layout.chunk_count(size)) as spans:
+            offset = 0
             async for span in spans:
-                await asyncio.to_thread(hasher.update, span)
+                await asyncio.to_thread(write, offset, span)
+                offset += CHUNK_BYTES
         return hasher.hexdigest()
 
     async def _chunk(self, file: pb.File, index: int, unchecked: bool) -> Bytes:
