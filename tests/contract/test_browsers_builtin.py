@@ -14,7 +14,8 @@ from surfrl.v1 import browsers_pb2 as pb
 from tests import browsing
 
 COLOURS = {(255, 0, 0): "red", (0, 204, 0): "green", (0, 0, 255): "blue"}
-SOME = "click-button click-tab click-dialog click-checkboxes login-user choose-list email-inbox"
+SOME = """click-button click-tab click-dialog click-checkboxes login-user choose-list email-inbox
+social-media"""
 
 
 @pytest.fixture(scope="module")
