@@ -15,6 +15,7 @@ from surfrl.v1.episode_pb2 import EpisodeStep
 
 AGENTS = {
     "names": "surfrl.agent.names:NamesAgent",
+    "changes": "surfrl.agent.changes:ChangesAgent",
     "marks": "surfrl.agent.tool_agent:ToolAgent",
     "coordinates": "surfrl.agent.tool_agent:ToolAgent",
 }

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from surfrl.agent import actions, keys
 from surfrl.agent.actions import DIRECTIONS, THOUSAND, Grid, any_of, escaped, one_line
@@ -15,7 +15,7 @@ from surfrl.v1.episode_pb2 import EpisodeStep
 
 _MAX_NAME = 40
 _RESERVED = re.compile(r"[:,<>\x00-\x1f]")
-_FIELDS = ("textbox", "searchbox", "combobox", "spinbutton", "slider")
+FIELDS = ("textbox", "searchbox", "combobox", "spinbutton", "slider")
 _ENTER = " /enter"  # after typed text
 # How each action is written. The prompt shows the first way.
 _FORMS: dict[ActionName, tuple[str, ...]] = {
@@ -64,29 +64,14 @@ class NamesAgent(Agent):
         self, instruction: str, steps: Sequence[EpisodeStep], observation: pb.Observation
     ) -> list[Message]:
         config = self.config
-        listed = (
-            f"{name} ({element.value})" if element.value else name
-            for name, element in named_elements(observation).items()
-        )
-        lines = [f"Elements: {', '.join(listed)}", f"Task: {instruction}"]
-        if not config.screenshots and (text := actions.page_text(observation, config.page_chars)):
-            lines.insert(0, f"Text: {text}")
-        if observation.tabs and "switch_tab" in config.actions:
-            tabs = (
-                f"{number} {one_line(tab.title, _MAX_NAME)}{' (this one)' * tab.current}"
-                for number, tab in enumerate(observation.tabs, 1)
-            )
-            lines.append(f"Tabs: {', '.join(tabs)}")
-        if observation.files and "upload" in config.actions:
-            lines.append(f"Files: {', '.join(observation.files)}")
+        listed = (with_value(*each) for each in named_elements(observation).items())
+        lines = [*self._text(observation), f"Elements: {', '.join(listed)}", f"Task: {instruction}"]
+        lines += self._beside(observation)
         if recent := steps[max(0, len(steps) - config.history) :]:
             lines.append(f"Done so far: {', '.join(step.reply.strip() for step in recent)}")
         if notice := (steps and steps[-1].error) or observation.notice:
             lines.append(f"Note: {notice}")
-        lines.append("Name the element to click next.")
-        first_ways = [_FORMS[name][0] for name in self._actions(observation) if name != "click"]
-        if first_ways:
-            lines.append(f"Or write: {', '.join(_SHOWN.get(form, form) for form in first_ways)}")
+        lines += self._asking(observation)
         image = [Part(image=observation.screenshot)] if config.screenshots else []
         return [Message(role="user", parts=[*image, Part(text="\n".join(lines))])]
 
@@ -143,6 +128,25 @@ class NamesAgent(Agent):
         blanks |= {"WAY": rng.choice(DIRECTIONS), "KEYS": rng.choice(["Enter", "Tab", "ArrowDown"])}
         return _fill(form, blanks | {"FILE": rng.choice(list(observation.files) or [""])})
 
+    def _text(self, page: pb.Observation) -> list[str]:
+        text = not self.config.screenshots and actions.page_text(page, self.config.page_chars)
+        return [f"Text: {text}"] if text else []
+
+    def _beside(self, page: pb.Observation) -> Iterator[str]:
+        if page.tabs and "switch_tab" in self.config.actions:
+            tabs = (
+                f"{number} {one_line(tab.title, _MAX_NAME)}{' (this one)' * tab.current}"
+                for number, tab in enumerate(page.tabs, 1)
+            )
+            yield f"Tabs: {', '.join(tabs)}"
+        if page.files and "upload" in self.config.actions:
+            yield f"Files: {', '.join(page.files)}"
+
+    def _asking(self, page: pb.Observation) -> Iterator[str]:
+        yield "Name the element to click next."
+        if first_ways := [_FORMS[name][0] for name in self._actions(page) if name != "click"]:
+            yield f"Or write: {', '.join(_SHOWN.get(form, form) for form in first_ways)}"
+
     def _actions(self, page: pb.Observation) -> list[ActionName]:
         allowed = dict.fromkeys(self.config.actions)
         return [name for name in allowed if actions.possible_on(page, name)]
@@ -156,7 +160,7 @@ class NamesAgent(Agent):
 
     def _offered(self, page: pb.Observation) -> list[tuple[ActionName, str]]:
         """The forms whose blanks the page can fill."""
-        has_field = any(element.role in _FIELDS for element in page.elements)
+        has_field = any(element.role in FIELDS for element in page.elements)
         return [
             (name, form)
             for name, form in self._forms(page)
@@ -200,8 +204,12 @@ def named_elements(page: pb.Observation) -> dict[str, pb.Element]:
     return named
 
 
+def with_value(name: str, element: pb.Element) -> str:
+    return f"{name} ({element.value})" if element.value else name
+
+
 def _fields(named: dict[str, pb.Element]) -> list[str]:
-    return [name for name, element in named.items() if element.role in _FIELDS]
+    return [name for name, element in named.items() if element.role in FIELDS]
 
 
 def _fill(form: str, blanks: dict[str, str]) -> str:

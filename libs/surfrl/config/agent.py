@@ -30,8 +30,8 @@ class AgentConfig(Section):
 
     mode: IdentityCode[str] = "marks"
     """How an action points: `names`, by an element's name, in a few tokens that suit small models;
-    `marks` or `coordinates`, in a tool call. Or your own agent, as `file.py:Class` or
-    `module:Class`."""
+    `changes`, the same with a prompt that lists only what each step changed; `marks` or
+    `coordinates`, in a tool call. Or your own agent, as `file.py:Class` or `module:Class`."""
     options: Identity[dict[str, JsonValue]] = {}  # noqa: RUF012 (pydantic copies it)
     """Settings of your own agent."""
     format: Identity[Literal["json", "xml", "fenced", "ui-tars"]] = "json"
@@ -63,6 +63,10 @@ class AgentConfig(Section):
     step_template: IdentityFile[Path | None] = None
     """A Jinja file that replaces the text beside each screenshot."""
 
+    @property
+    def by_names(self) -> bool:
+        return self.mode in ("names", "changes")
+
     @field_validator("actions", mode="before")
     @classmethod
     def _all_actions(cls, value: object) -> object:
@@ -70,8 +74,8 @@ class AgentConfig(Section):
 
     @model_validator(mode="after")
     def _settings_take_effect(self) -> Self:
-        if self.mode == "names" and (self.format, self.coordinates) != ("json", "thousandths"):
-            raise ValueError("agent.mode=names takes no agent.format or agent.coordinates")
+        if self.by_names and (self.format, self.coordinates) != ("json", "thousandths"):
+            raise ValueError(f"agent.mode={self.mode} takes no agent.format or agent.coordinates")
         if self.format == "ui-tars" and (self.mode == "marks" or self.layout != "plain"):
             raise ValueError("agent.format=ui-tars needs agent.mode=coordinates and layout=plain")
         if self.options and ":" not in self.mode:

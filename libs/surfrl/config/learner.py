@@ -35,7 +35,8 @@ class LearnerConfig(Section):
     node: Free[int] = Field(default=0, ge=0)
     """With several nodes: which one this is. Node 0 serves the RPCs."""
     threads: Free[int | None] = Field(default=None, ge=1)
-    """CPU threads of each rank. By default the ranks share half of the cores."""
+    """CPU threads of each rank. By default the ranks share half of the cores, and all of them
+    in a warm start."""
     micro_batch_tokens: Free[int] = Field(default=1024, ge=1)
     """Tokens in one forward pass. A longer sample goes alone."""
     share_prefixes: Free[bool] = True

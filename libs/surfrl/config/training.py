@@ -67,6 +67,8 @@ class EvalConfig(Section):
     episodes: Identity[int | None] = Field(default=None, ge=0, le=10**7)
     """How many episodes, spread evenly over the tasks; 0 for no evaluation. By default, each task
     of a file once, and each built-in task 50 times."""
+    before: Free[bool] = True
+    """Whether a run also evaluates the model that it starts from."""
     temperature: Identity[float | None] = Field(default=None, ge=0, le=10)
     """The sampling temperature; 0 is greedy. By default, that of training."""
     seed: Identity[int] = Field(default=0, ge=0, lt=2**63)
@@ -98,7 +100,9 @@ class WarmStartConfig(Section):
     batch_size: Identity[int] = Field(default=8, ge=1, le=65536)
     """Episodes in each of these learner steps."""
     learning_rate: Free[float] = Field(default=5e-4, gt=0, le=1)
-    """The constant learning rate of these steps."""
+    """The peak learning rate of these steps."""
+    schedule: Free[Literal["constant", "cosine"]] = "constant"
+    """How it changes over them."""
 
     @property
     def sources(self) -> tuple[str, ...]:

@@ -52,8 +52,9 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     return next((peak for model, peak in _PEAKS.items() if model in name), None)
 
 
-def pin_threads(threads: int | None, processes: int = 1) -> None:
-    """Inference and the learner get half of the cores each: threads that contend are far slower."""
+def pin_threads(threads: int | None, processes: int = 1, alone: bool = False) -> None:
+    """Inference and the learner get half of the cores each, unless one works `alone`: threads that
+    contend are far slower."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = min(usable or 1, psutil.cpu_count(logical=False) or 1)
-    torch.set_num_threads(threads or max(1, cores // 2 // processes))
+    torch.set_num_threads(threads or max(1, cores // (1 if alone else 2) // processes))

@@ -38,7 +38,8 @@ class Course:
         await self._check_store()
         if not record.lines:
             await self.learner.publish(0)
-        results.before = await self._evaluation("before", 0)
+        if self.config.eval.before:
+            results.before = await self._evaluation("before", 0)
         record.save()
         # A stop may have cut a validation short. The next step is the last that can follow it.
         for version in (len(record.lines) - 1, len(record.lines)):
@@ -55,7 +56,7 @@ class Course:
         training = Training(
             self.runner,
             self.learner,
-            self.replicas,
+            self._load,
             record,
             self.progress,
             self._after_serving,
@@ -74,6 +75,11 @@ class Course:
                 f"Training ended after step {len(record.lines)} of {last_step}, at "
                 f"run.max_minutes={minutes:g}."
             )
+
+    async def _load(self, version: int) -> None:
+        """Nothing samples from the versions within a warm start, unless to validate them."""
+        if version >= self.record.summary.cloning_steps or self._validation_due(version):
+            await self.replicas.load(version)
 
     def _rollout(self) -> BatchSource:
         inputs = self.inputs
@@ -100,6 +106,7 @@ class Course:
             self.inputs.algorithm.history,
         )
         needed = [record.summary.best] if record.summary.best else []
+        needed.append(self.replicas.version)  # for a replica that restarts
         if record.summary.init:  # the evaluation before training may have to be run again
             needed.append(0)
         await retention.prune(record.lines[:version], record.seconds(), needed)

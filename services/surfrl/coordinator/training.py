@@ -1,7 +1,7 @@
 """The training loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import structlog
 
 from surfrl.coordinator.batches import BatchSource, Gathered
 from surfrl.coordinator.clients.learner import Learner
-from surfrl.coordinator.clients.replicas import Replicas, Route
+from surfrl.coordinator.clients.replicas import Route
 from surfrl.coordinator.failures import EpisodeError
 from surfrl.coordinator.progress import Progress
 from surfrl.coordinator.record import Record
@@ -33,7 +33,7 @@ _OPTIONAL_METRICS = ("logprob_gap", "entropy", "kl", "peak_share")
 class Training:
     runner: Runner
     learner: Learner
-    replicas: Replicas
+    load: Callable[[int], Coroutine[None, None, None]]  # has a version served
     record: Record
     progress: Progress
     after_serving: Callable[[int], Awaitable[None]]  # validates a version, and prunes older ones
@@ -60,7 +60,7 @@ class Training:
                     raise RunError(f"The run cannot advance: {gathered.dead_end}")
                 if serving:
                     await serving
-                loading = background.create_task(self.replicas.load(step))
+                loading = background.create_task(self.load(step))
                 serving = background.create_task(self._serve(source, step, loading))
             episodes.cancel()
 

@@ -81,6 +81,7 @@ class Trainer:
         if not run or run.id != request.run or step != run.version + 1:
             raise NotReadyError(f"The run is not open at version {step - 1}. Call OpenRun.")
         began, settings = time.monotonic(), run.config.learner
+        hardware.pin_threads(settings.threads, settings.ranks, alone=step <= run.cloning_steps)
         pictures, damaged = self._fetch_pictures(request)
         batch, fresh = self._ranks.together(lambda: self._prepare(request, run, pictures))
         self._run = None  # if anything fails from here on, the weights are no version

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surfrl.algorithms.losses import LossInputs, kl_estimate, likelihood_loss, pick_loss
+from surfrl.config.learner import OptimizerConfig
 from surfrl.config.schema import Config
 from surfrl.errors import InputError, RunError
 from surfrl.learner.batches import Item
@@ -118,7 +119,9 @@ class Updater:
     def _begin(self, step: int) -> float:
         """The step's learning rate. After a warm start, the optimiser begins anew."""
         if step <= self._cloning_steps:
-            return self._config.warm_start.learning_rate
+            warm = self._config.warm_start
+            settings = OptimizerConfig(learning_rate=warm.learning_rate, schedule=warm.schedule)
+            return learning_rate(settings, step, self._cloning_steps)
         if self._cloning_steps and step == self._cloning_steps + 1:
             self.optimiser.restart()
         settings, steps = self._config.optimizer, self._config.run.steps

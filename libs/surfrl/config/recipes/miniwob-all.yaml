@@ -1,7 +1,10 @@
 # SmolVLM-256M on the 125 MiniWoB++ tasks that BrowserGym uses, on two CPU cores. A search finds
 # successes, the model clones them, and reinforcement learning goes on until the time is up.
 run: {dir: runs/miniwob-all, steps: 150, max_minutes: 105}
-model: {name: HuggingFaceTB/SmolVLM-256M-Instruct, image_side: 128}
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+  image_side: 128
+  lora_targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 tasks:
   train: [
     miniwob/ascending-numbers, miniwob/bisect-angle, miniwob/book-flight,
@@ -44,11 +47,11 @@ tasks:
   max_steps: 10
   focus: true
   focus_share: 0.75
-agent: {mode: names, grammar: true, actions: [click, type], text_chars: 40}
-collect: {episodes: 2500, tries: 24}
-warm_start: {episodes: explore, epochs: 2, batch_size: 16}
-rollout: {group_size: 4, groups_per_step: 6, oversampling: 3, max_staleness: 1, max_tokens: 48}
-eval: {episodes: 625, seed: 1}
-optimizer: {learning_rate: 2e-4, schedule: cosine, max_grad_norm: 0.1}
-learner: {micro_batch_tokens: 384, probe_tokens: 8, save_every: 3}
+agent: {mode: changes, grammar: true, actions: [click, type, scroll], history: 9, text_chars: 60}
+collect: {episodes: 4000, tries: 14}
+warm_start: {episodes: explore, epochs: 2, batch_size: 12, learning_rate: 6e-4, schedule: cosine}
+rollout: {group_size: 4, groups_per_step: 6, oversampling: 3, max_staleness: 1, max_tokens: 80}
+eval: {episodes: 625, seed: 1, temperature: 0, before: false}
+optimizer: {learning_rate: 5e-5, schedule: cosine, max_grad_norm: 0.1}
+learner: {micro_batch_tokens: 512, probe_tokens: 8, save_every: 10}
 browsers: {pages: 8}

@@ -77,6 +77,11 @@ class Replicas:
         self._failure: SurfrlError | None = None
         self._last_cause = ""
 
+    @property
+    def version(self) -> int:
+        """The last that was asked for."""
+        return self._target or 0
+
     async def load(self, version: int | None) -> None:
         """Returns once every replica that answers has proven the version, and at least one has."""
         self._target = version

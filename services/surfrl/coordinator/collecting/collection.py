@@ -23,6 +23,7 @@ from surfrl.v1.browsers_pb2 import Observation
 
 _SEEDED_REPEATS = 20
 _TEMPLATE_DRAWS = 1000
+_PAGES_IN_A_ROW = 16
 
 
 async def collect(
@@ -41,10 +42,15 @@ async def collect(
         raise InputError("Only held-out values have a recording in their field `demonstration`.")
     if count is None:
         count = len(tasks) * (_SEEDED_REPEATS if any(task.seeded for task in tasks) else 1)
-    exam = Exam(runner, _assignments(config, policy, tasks, count), play)
+    exam, at_once = Exam(runner, _assignments(config, policy, tasks, count), play), None
+    if policy == "explore":
+        # A few tasks at a time, each for a run of its pages, find their tabs warm.
+        at_once = _PAGES_IN_A_ROW * max(1, runner.browsers.capacity // 2)
+        rounds = len(tasks) * _PAGES_IN_A_ROW
+        exam.outstanding.sort(key=lambda a: (a.slot.group // rounds, a.slot.group % len(tasks)))
     exam.outstanding.reverse()  # it takes them from the end, and a cap should spare the first
     try:
-        await exam.run(progress)
+        await exam.run(progress, at_once)
     except* BudgetSpentError:
         runner.warn(f"Collecting ended at collect.max_cost={config.collect.max_cost:g}.")
     return runner.journal.entries(policy, 0)

@@ -1,20 +1,22 @@
 """A search for successful episodes that needs no model and knows no particular task.
 
-On each page it tries the plans that worked on the task's other pages, and then random walks that
-prefer what the instruction mentions and avoid what was tried. What a walk finds is shortened.
+On each page it first does what its habits favour, and then walks at random among the likelier
+actions. What a walk finds is shortened, and every success adds to the habits.
 """
 
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from surfrl.agent.base import Agent, MalformedActionError
 from surfrl.algorithms.advantages import SUCCESS
-from surfrl.coordinator.collecting.moves import Plan, mentioned, plan_of, target_of, texts_on_offer
+from surfrl.coordinator.collecting.cues import Option, Situation, Wording, action_again, target_of
+from surfrl.coordinator.collecting.habits import Habits, first_weights
 from surfrl.coordinator.collecting.scripts import ScriptedPlayer
 from surfrl.coordinator.rollout.episodes import Assignment, Runner
 from surfrl.coordinator.rollout.players import Turn
@@ -22,16 +24,16 @@ from surfrl.coordinator.rollout.seeds import derived_seed
 from surfrl.errors import InputError
 from surfrl.runs.journal import Entry, Slot
 from surfrl.v1 import browsers_pb2 as pb
-from surfrl.v1.episode_pb2 import OUTCOME_SCORED, Episode
+from surfrl.v1.episode_pb2 import OUTCOME_SCORED, Episode, EpisodeStep
 
-_PLANS_TRIED = 4  # on each page, before any random walk
-_PATIENT_PAGES = 3  # a task that none of these solves gets only one walk on each later page
-_FIELDS = ("textbox", "searchbox", "spinbutton", "combobox", "slider")
-_TEXT_WEIGHTS = {"quotation": 30.0, "value": 10.0, "word": 0.5}
-_MENTIONED, _BUTTON, _USED_AGAIN = 10.0, 3.0, 0.05  # factors on an element's weight
-_OTHER_ACTIONS = 4  # drawn from all that the agent can do, beside clicking and typing
-_STOP = 1.0
+_HOPEFUL_AFTER = (0, 1, 3, 11, 31, 63)  # unsolved pages in a row; after others there are no walks
+_IDLE_STEPS = 2  # in a row that change nothing, which end a walk
+_REPEATS = 3  # walks that are like an earlier one, which show that a page has no more to offer
+_OTHER_ACTIONS = 4  # drawn from all that the agent can do, beside the listed kinds
+_WARMING = 0.04  # each failed walk adds this to the temperature of the next
+_LISTED = (pb.ACTION_KIND_CLICK, pb.ACTION_KIND_TYPE, pb.ACTION_KIND_SCROLL, pb.ACTION_KIND_ANSWER)
 
+Choice = tuple[tuple[str, ...], bytes]  # the replies so far, and an action
 Script = Callable[[Turn], Awaitable[pb.Action | None]]
 
 
@@ -39,22 +41,25 @@ Script = Callable[[Turn], Awaitable[pb.Action | None]]
 class _Experience:
     """Of one task. Its pages are searched one after another, so that each learns from the last."""
 
-    plans: Counter[Plan] = field(default_factory=Counter)  # by the pages that each has solved
-    pages: int = 0
+    habits: Habits
+    solved: int = 0
+    unsolved: int = 0  # in a row
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def add(self, episode: Episode) -> None:
-        self.pages += 1
-        if episode.reward >= SUCCESS:
-            self.plans.update(dict.fromkeys([plan_of(episode, True), plan_of(episode, False)], 1))
+        if success := episode.reward >= SUCCESS:
+            self.habits.learn(episode)
+        self.habits.read(episode.instruction)
+        self.solved += success
+        self.unsolved = 0 if success else self.unsolved + 1
 
 
 class Explorer:
     def __init__(self, runner: Runner, tries: int) -> None:
         """`tries` is the most random walks on one page."""
-        self._runner, self._tries = runner, tries
-        self._tasks: dict[str, _Experience] = defaultdict(_Experience)
-        for entry in runner.journal.entries("explore", 0):
+        self._runner, self._tries, shared = runner, tries, first_weights()
+        self._tasks: dict[str, _Experience] = defaultdict(lambda: _Experience(Habits(shared)))
+        for entry in sorted(runner.journal.entries("explore", 0), key=lambda entry: entry.id):
             if entry.outcome == OUTCOME_SCORED:
                 self._tasks[entry.task_id].add(runner.journal.episode(entry.id))
 
@@ -71,56 +76,75 @@ class Explorer:
         )
 
     async def _search(self, assignment: Assignment, experience: _Experience) -> Episode:
-        numbers = itertools.count()
+        numbers, agent, habits = itertools.count(), self._runner.agent, experience.habits
 
         async def attempt(script: Script) -> Episode:
             slot = Slot("search", 0, assignment.slot.group, next(numbers))
-            player = ScriptedPlayer(self._runner.agent, script)
+            player = ScriptedPlayer(agent, script)
             entry = await self._runner.fill(replace(assignment, slot=slot, player=player))
             return self._runner.journal.episode(entry.id)
 
-        agent = self._runner.agent
-        for plan, _ in experience.plans.most_common(_PLANS_TRIED):
-            if (episode := await attempt(_following(plan, agent))).reward >= SUCCESS:
-                return episode
-        hopeful = experience.plans or experience.pages < _PATIENT_PAGES
-        walk = _Walk(agent, random.Random(derived_seed("walk", assignment.page_seed)))
-        for _ in range(self._tries if hopeful else 1):
+        walk = _Walk(agent, habits, random.Random(derived_seed("walk", assignment.page_seed)))
+        walks = self._tries if experience.unsolved in _HOPEFUL_AFTER else 0
+        if not (walks or experience.solved):
+            return await attempt(_following([]))
+        tried: set[tuple[str, ...]] = set()
+        for number in range(1 + walks):
+            walk.temperature = 1 + _WARMING * number if number else 0
             episode = await attempt(walk.choose)
             if episode.reward >= SUCCESS:
-                return await _shortened(episode, agent, attempt)
+                if not number and experience.solved:  # by habit, which shortened successes made
+                    return episode
+                return await _shortened(episode, habits.wording(episode.instruction), attempt)
             if episode.outcome != OUTCOME_SCORED and not episode.steps:
                 break  # the page does not open
+            walk.failed()
+            tried.add(tuple(step.reply for step in episode.steps))
+            if number + 1 - len(tried) >= _REPEATS:
+                break
         return episode
 
 
 async def _shortened(
-    episode: Episode, agent: Agent, attempt: Callable[[Script], Awaitable[Episode]]
+    episode: Episode, wording: Wording, attempt: Callable[[Script], Awaitable[Episode]]
 ) -> Episode:
-    """Leaves out one move after another, for as long as the rest still succeeds."""
-    plan, index = plan_of(episode, general=False), 0
-    while index < len(plan) and len(plan) > 1:
-        shorter = await attempt(_following(plan[:index] + plan[index + 1 :], agent))
-        if shorter.reward >= SUCCESS and len(shorter.steps) < len(episode.steps):
-            episode, plan = shorter, plan_of(shorter, general=False)
-        else:
-            index += 1
+    """Leaves out one action after another, for as long as the rest still succeeds."""
+    index = 0
+    while index < len(steps := _acting(episode)) and len(steps) > 1:
+        if not _guides(wording, steps, index):
+            shorter = await attempt(_following(steps[:index] + steps[index + 1 :]))
+            if shorter.reward >= SUCCESS and len(shorter.steps) < len(episode.steps):
+                episode = shorter
+                continue
+        index += 1
     return episode
 
 
-def _following(plan: Plan, agent: Agent) -> Script:
-    left = deque(plan)
+def _acting(episode: Episode) -> list[EpisodeStep]:
+    return [step for step in episode.steps if step.action.kind != pb.ACTION_KIND_ANSWER]
+
+
+def _guides(wording: Wording, steps: Sequence[EpisodeStep], index: int) -> bool:
+    """Whether the step opens the item that the instruction is about, or looks into one tab before
+    another. The rest might succeed without it, but only by luck, and would teach a guess."""
+    target, *following = map(target_of, steps[index : index + 2])
+    if target is None or any(step.action == steps[index].action for step in steps[:index]):
+        return False
+    if target.role == "tab":
+        return any(each and each.role == "tab" for each in following)
+    mention = wording.mention(target)
+    return mention is not None and mention.kind == "begun"
+
+
+def _following(steps: Sequence[EpisodeStep]) -> Script:
+    left = deque(steps)
 
     async def script(turn: Turn) -> pb.Action | None:
         nonlocal left
         if not turn.steps:  # also when the episode is run again
-            left = deque(plan)
+            left = deque(steps)
         while left:
-            action = left[0].on(turn.instruction, turn.observation, turn.steps)
-            usable = action is not None and _can_say(agent, action, turn.observation)
-            if not (usable and left[0].repeats):
-                left.popleft()
-            if usable:
+            if (action := action_again(left.popleft(), turn.observation)) is not None:
                 return action
         return None
 
@@ -130,49 +154,49 @@ def _following(plan: Plan, agent: Agent) -> Script:
 class _Walk:
     """Random actions on one page. It remembers its earlier walks, and turns away from them."""
 
-    def __init__(self, agent: Agent, rng: random.Random) -> None:
-        self._agent, self._rng = agent, rng
-        self._taken: Counter[tuple[tuple[str, ...], bytes]] = Counter()
+    def __init__(self, agent: Agent, habits: Habits, rng: random.Random) -> None:
+        self._agent, self._habits, self._rng = agent, habits, rng
+        self._taken: Counter[Choice] = Counter()
+        self._last: Choice | None = None
+        self.temperature = 0.0
+
+    def failed(self) -> None:
+        """The last choice ended a walk in vain, so it is left for when no other remains."""
+        if self._last:
+            self._taken[self._last] += 10**6
 
     async def choose(self, turn: Turn) -> pb.Action | None:
-        past = tuple(step.reply for step in turn.steps)
-        options: list[tuple[pb.Action | None, float]] = list(self._options(turn))
-        if turn.steps:
-            options.append((None, _STOP))
-        keys = [(past, action.SerializeToString() if action else b"") for action, _ in options]
-        # Sorting by exponential draws orders the options as weighted draws without replacement.
+        recent = [step.observation for step in turn.steps[-_IDLE_STEPS:]]
+        if recent == [turn.observation] * _IDLE_STEPS:
+            return None
+        past, options = tuple(step.reply for step in turn.steps), list(self._options(turn))
+        keys = [(past, each.action.SerializeToString() if each.action else b"") for each in options]
+        # Gumbel noise orders the options as weighted draws without replacement.
         draws = [
-            self._rng.expovariate(weight / (1 + self._taken[key]) ** 2)
-            for (_, weight), key in zip(options, keys, strict=True)
+            self._habits.score(option)
+            - 2 * math.log1p(self._taken[key])
+            - self.temperature * math.log(self._rng.expovariate(1))
+            for option, key in zip(options, keys, strict=True)
         ]
-        for index in sorted(range(len(options)), key=draws.__getitem__):
-            action = options[index][0]
+        for index in sorted(range(len(options)), key=lambda index: -draws[index]):
+            action = options[index].action
             if action is None or _can_say(self._agent, action, turn.observation):
                 self._taken[keys[index]] += 1
+                self._last = keys[index]
                 return action
         return None
 
-    def _options(self, turn: Turn) -> Iterator[tuple[pb.Action, float]]:
-        page, steps = turn.observation, turn.steps
-        named = {element.mark for element in mentioned(turn.instruction, page)}
-        used = {(each.role, each.name, each.y) for each in map(target_of, steps) if each}
-        texts = texts_on_offer(turn.instruction, steps[0].observation if steps else page)
-        for element in page.elements:
-            weight = _USED_AGAIN if (element.role, element.name, element.y) in used else 1
-            if element.role in _FIELDS:
-                for (kind, _), text in texts.items():
-                    typing = pb.Action(kind=pb.ACTION_KIND_TYPE, mark=element.mark, text=text)
-                    yield typing, weight * _TEXT_WEIGHTS[kind]
-            if element.role == "button":  # most likely it ends the task, so it tends to come last
-                weight *= _BUTTON ** min(len(steps), 3)
-            elif element.mark in named:
-                weight *= _MENTIONED
-            yield pb.Action(kind=pb.ACTION_KIND_CLICK, mark=element.mark), weight
+    def _options(self, turn: Turn) -> Iterator[Option]:
+        page = turn.observation
+        situation = Situation(self._habits.wording(turn.instruction), page, turn.steps)
+        yield from situation.options()
+        if turn.steps:
+            yield situation.other(None)
         for _ in range(_OTHER_ACTIONS):
             with contextlib.suppress(MalformedActionError, InputError):
                 action = self._agent.parse(self._agent.random_reply(page, self._rng), page)
-                if action.kind not in (pb.ACTION_KIND_ANSWER, pb.ACTION_KIND_TYPE):
-                    yield action, 1 / _OTHER_ACTIONS
+                if action.kind not in _LISTED:
+                    yield situation.other(action)
 
 
 def _can_say(agent: Agent, action: pb.Action, page: pb.Observation) -> bool:

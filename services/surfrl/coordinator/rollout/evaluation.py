@@ -82,10 +82,10 @@ class Exam:
         self._failed: list[Assignment] = []  # in a row
         self._variety = _variety(assignments)
 
-    async def run(self, progress: Progress) -> None:
+    async def run(self, progress: Progress, at_once: int | None = None) -> None:
         runner, total = self._runner, len(self._all)
         progress.begin(self._phase, total - len(self.outstanding), total)
-        room = asyncio.Semaphore(runner.settings.concurrency)
+        room = asyncio.Semaphore(min(at_once or total, runner.settings.concurrency))
 
         async def one(assignment: Assignment) -> None:
             entry = await self._fill(assignment, running)
