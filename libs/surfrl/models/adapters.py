@@ -1,5 +1,6 @@
 """LoRA adapters, in the format that peft and the engines read."""
 
+import functools
 import json
 import re
 import warnings
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from torch import Tensor, nn
 
 from surfrl.errors import InputError
 from surfrl.models.folders import ADAPTER_WEIGHTS
@@ -23,6 +25,24 @@ def adapter_config(processor: Processor) -> Any:
         lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
         target_modules=layers,
     )
+
+
+def fuse_adapters(model: nn.Module) -> None:
+    """peft scales an adapter's wide output and adds it, in two passes over memory that cost a
+    small model a tenth of its time. Here the last product does both."""
+    from peft.tuners.lora import Linear
+
+    for layer in model.modules():
+        if isinstance(layer, Linear):
+            layer.forward = functools.partial(_adapted, layer)  # type: ignore[method-assign]
+
+
+def _adapted(layer: Any, inputs: Tensor) -> Tensor:
+    rows, down, up = inputs.flatten(0, -2), layer.lora_A["default"], layer.lora_B["default"]
+    outputs: Tensor = layer.base_layer(rows)
+    narrow = down(rows.to(down.weight.dtype)) * layer.scaling["default"]
+    outputs.addmm_(narrow.to(outputs.dtype), up.weight.T.to(outputs.dtype))
+    return outputs.unflatten(0, inputs.shape[:-1])  # type: ignore[no-any-return]
 
 
 def adapter_config_text(processor: Processor, base: str | None = None) -> str:

@@ -189,7 +189,7 @@ class Policy(nn.Module):
             return
         from peft import inject_adapter_in_model
 
-        from surfrl.models.adapters import adapter_config
+        from surfrl.models.adapters import adapter_config, fuse_adapters
 
         linear = {
             name.rpartition(".")[2]
@@ -202,6 +202,7 @@ class Policy(nn.Module):
                 f"Choose from {', '.join(sorted(linear))}."
             )
         inject_adapter_in_model(adapter_config(self.processor), self.model, low_cpu_mem_usage=True)
+        fuse_adapters(self.model)
         for parameter in self.model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()

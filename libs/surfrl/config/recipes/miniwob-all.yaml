@@ -1,6 +1,6 @@
 # SmolVLM-256M on the 125 MiniWoB++ tasks that BrowserGym uses, on two CPU cores. A search finds
 # successes, the model clones them, and reinforcement learning goes on until the time is up.
-run: {dir: runs/miniwob-all, steps: 150, max_minutes: 105}
+run: {dir: runs/miniwob-all, steps: 60, max_minutes: 90}
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   image_side: 128
@@ -48,10 +48,10 @@ tasks:
   focus: true
   focus_share: 0.75
 agent: {mode: changes, grammar: true, actions: [click, type, scroll], history: 9, text_chars: 60}
-collect: {episodes: 4000, tries: 14}
-warm_start: {episodes: explore, epochs: 2, batch_size: 12, learning_rate: 6e-4, schedule: cosine}
+collect: {episodes: 5000, tries: 14}
+warm_start: {episodes: explore, epochs: 2, batch_size: 12, learning_rate: 1e-3, schedule: cosine}
 rollout: {group_size: 4, groups_per_step: 6, oversampling: 3, max_staleness: 1, max_tokens: 80}
-eval: {episodes: 625, seed: 1, temperature: 0, before: false}
-optimizer: {learning_rate: 5e-5, schedule: cosine, max_grad_norm: 0.1}
-learner: {micro_batch_tokens: 512, probe_tokens: 8, save_every: 10}
+eval: {episodes: 625, seed: 1, temperature: 0, before: false, every: 200, validation_episodes: 125}
+optimizer: {learning_rate: 5e-5, schedule: cosine, warmup_steps: 3, max_grad_norm: 0.1}
+learner: {micro_batch_tokens: 320, probe_tokens: 8, save_every: 10}
 browsers: {pages: 8}
