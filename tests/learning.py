@@ -101,8 +101,8 @@ class Course:
         request = OpenRunRequest(run=self.run, config_json=self.config.model_dump_json(), **fields)
         return (await asyncio.to_thread(self.trainer.open, request)).version
 
-    async def train(self, step, examples=(), fresh=()):
-        request = TrainStepRequest(run=self.run, step=step, examples=examples, fresh=fresh)
+    async def train(self, step, examples=(), **more):
+        request = TrainStepRequest(run=self.run, step=step, examples=examples, **more)
         return await asyncio.to_thread(self.trainer.train, request)
 
 

@@ -63,6 +63,27 @@ async def test_an_example_whose_screenshot_is_lost_is_left_out_and_reported(stor
         assert result.tokens == 4
 
 
+async def test_the_next_steps_screenshots_are_fetched_during_this_one(store, tmp_path, monkeypatch):
+    async with course_of(store, tmp_path, QUICK) as course:
+        await course.open()
+        await course.store.put_blob(course.run, png(1))
+        shown = written(prompt_of(course.processor, png(1)), [5], version=-1)
+        await course.train(1, examples(course), next_images=[*shown.images, "0" * 64])
+        await asyncio.wrap_future(course.trainer._ahead)
+        course.trainer._pictures._recent.clear()
+        monkeypatch.setattr(course.store, "get_blob", None)
+        result = await course.train(2, [Example(sample=shown, advantage=1)])
+        assert (result.tokens, result.skipped_examples) == (1, 0)
+
+
+async def test_a_warm_starts_rate_can_fall_over_its_own_steps(store, tmp_path):
+    rates = "warm_start={learning_rate: 0.01, schedule: cosine}"
+    async with course_of(store, tmp_path, QUICK, rates) as course:
+        await course.open(cloning_steps=2)
+        rates = [(await course.train(step, examples(course))).learning_rate for step in (1, 2)]
+        assert rates == pytest.approx([0.01, 0.005])
+
+
 async def test_a_warm_start_clones_and_then_anchors_the_kl_term_across_a_resume(store, tmp_path):
     rates = ("warm_start.learning_rate=0.01", "optimizer={learning_rate: 0.004, warmup_steps: 2}")
     async with course_of(store, tmp_path, QUICK, *rates, "algorithm.kl=0.1") as course:

@@ -144,7 +144,8 @@ class Cluster:
         async with self._slots:
             version = self.version
             await self.wait(self.delays.generate)
-        sample = Sample(token_ids=[1], logprobs=[-1], version=version)
+        shown = [question.observation.screenshot]
+        sample = Sample(token_ids=[1], logprobs=[-1], version=version, images=shown)
         return GenerateResponse(text="Next", sample=sample)
 
     async def start(self):

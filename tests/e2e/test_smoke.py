@@ -161,3 +161,16 @@ def test_a_run_whose_store_has_moved_says_how_to_name_it(tmp_path):
     config = read_config(run, [f"checkpoints.url={tmp_path}/elsewhere"])
     asyncio.run(fetch_version(config, runs.summary(run)["run"], 2, tmp_path / "weights"))
     assert list((tmp_path / "weights").glob("*.safetensors"))
+
+
+def test_two_replicas_get_their_weights_straight_from_a_sharded_learner(tmp_path):
+    settings = ["inference={replicas: 2, receive: gloo}", "learner.ranks=2", "agent.mode=changes"]
+    short = ["run.steps=3", "eval={episodes: 4, before: false}"]
+    with runs.Training(tmp_path / "run", *settings, *short) as training:
+        assert training.process.wait() == 0, training.output
+    result = runs.summary(training.folder)
+    assert result["eval"]["before"] is None and result["eval"]["after"]["version"] == 3
+    assert not [warning for warning in result["warnings"] if "store" in warning]
+    logs = [path.read_text() for path in training.folder.glob("logs/inference*")]
+    assert len(logs) == 2 and all("version received" in each for each in logs)
+    assert max(line["logprob_gap"] or 0 for line in runs.metrics(training.folder)) < 1e-4

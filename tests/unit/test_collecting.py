@@ -52,9 +52,10 @@ class Forms(Cluster):
 
     def show(self, form):
         named = [*(("checkbox", box) for box in form["boxes"]), ("textbox", ""), ("button", "Send")]
+        values = {"": form["typed"], **dict.fromkeys(form["ticked"], "checked")}
         return pb.Observation(
             elements=[
-                {"mark": n, "role": role, "name": name, "y": n}
+                {"mark": n, "role": role, "name": name, "value": values.get(name)}
                 for n, (role, name) in enumerate(named, 1)
             ]
         )
@@ -71,11 +72,43 @@ class Forms(Cluster):
         return pb.PerformActionResponse(observation=self.show(form))
 
 
-async def explore(folder, pages):
+class Inbox(Cluster):
+    """Each row has a bin, and so has the mail once it is open. The first row is often the one."""
+
+    async def open_lease(self, request):
+        rng = random.Random(request.seed)
+        senders = [f"Sender{number}" for number in rng.sample(range(100), 2)]
+        self.leases[lease := str(next(self._names))] = inbox = {"wanted": rng.choice(senders)}
+        inbox["shown"] = [(name, each) for each in senders for name in (f"{each} wrote", "bin")]
+        instruction = f"Put the mail of {inbox['wanted']} in the bin."
+        return pb.OpenLeaseResponse(
+            lease=lease, observation=self.show(inbox), instruction=instruction
+        )
+
+    def show(self, inbox):
+        named = enumerate(inbox["shown"], 1)
+        elements = [{"mark": n, "role": "button", "name": name} for n, (name, _) in named]
+        return pb.Observation(elements=elements)
+
+    async def perform_action(self, request):
+        inbox = self.leases[request.lease]
+        name, sender = inbox["shown"][request.action.mark - 1]
+        if name == "bin":
+            return pb.PerformActionResponse(observation={"reward": sender == inbox["wanted"]})
+        inbox["shown"] = [("bin", sender)]
+        return pb.PerformActionResponse(observation=self.show(inbox))
+
+
+class Hopeless(Forms):
+    async def perform_action(self, request):
+        return pb.PerformActionResponse(observation={"reward": -1})
+
+
+async def explore(folder, pages, site=Forms):
     settings = ["tasks={train: [pixels/colour], max_steps: 10}", f"collect.episodes={pages}"]
     config = load_config(None, [*settings, "agent={mode: names, actions: [click, type]}"])
     inputs, meters = load_inputs(config, evaluate=False), Meters()
-    journal, browsers = Journal(folder, write=True), Browsers([Forms()], "run", 9, meters)
+    journal, browsers = Journal(folder, write=True), Browsers([site()], "run", 9, meters)
     await browsers.start()
     runner = Runner(
         "run",
@@ -104,6 +137,21 @@ def test_exploration_finds_shortens_and_carries_a_solution_also_across_a_resume(
     journal, entries = in_virtual_time(explore(tmp_path, 20))
     tries = collections.Counter(entry.group for entry in journal.entries("search", 0))
     assert [(entry.reward, tries[entry.group]) for entry in entries[12:]] == [(1, 1)] * 8
+
+
+def test_exploration_keeps_the_step_that_finds_the_item_although_luck_needs_none(tmp_path):
+    journal, entries = in_virtual_time(explore(tmp_path, 8, Inbox))
+    for episode in (journal.episode(entry.id) for entry in entries):
+        sender = episode.instruction.split()[4]
+        assert [step.reply for step in episode.steps] == [f"{sender} wrote", "bin"]
+
+
+def test_exploration_spends_little_on_a_task_that_it_never_solves(tmp_path):
+    journal, _ = in_virtual_time(explore(tmp_path, 20, Hopeless))
+    walks = [entry for entry in journal.entries("search", 0) if entry.length]
+    assert {entry.group for entry in walks} == {0, 1, 3, 11}
+    first = [journal.episode(entry.id).steps[0].reply for entry in walks if not entry.group]
+    assert len(set(first[:8])) == 8  # a dead end is not tried again
 
 
 def test_a_teacher_never_costs_more_than_its_cap_however_many_ask_at_once(tmp_path):

@@ -37,6 +37,15 @@ def batches_of(journal, steps=8):
     return [journal.batch(step) for step in range(1, steps + 1)]
 
 
+def test_a_slow_learner_is_told_the_next_steps_screenshots(tmp_path):
+    cluster = Cluster(Delays(train=100))
+    run(cluster, tmp_path, "rollout.max_staleness=2")
+    for step in range(3, 8):
+        following = cluster.requests[step + 1].examples
+        shown = {image for example in following for image in example.sample.images}
+        assert shown and set(cluster.requests[step].next_images) == shown
+
+
 @pytest.mark.parametrize("bound", [0, 1, 3])
 def test_no_token_is_staler_than_the_bound_and_no_group_is_wasted(tmp_path, bound):
     cluster = Cluster(WILD)

@@ -42,6 +42,9 @@ class InferenceConfig(Section):
     """More arguments for a launched engine. They come last, so they override surfrl's."""
     tensor_parallel: Free[int] = Field(default=1, ge=1, le=16)
     """The GPUs that each SGLang or vLLM replica spans."""
+    receive: Free[Literal["store", "gloo", "nccl"]] = "store"
+    """How a replica gets each version: from the store, or straight from the learner over that back
+    end of torch.distributed. `nccl` needs a GPU of its own for each replica."""
     transfer: Free[str] = Field(default="folder", pattern=r"^(folder|broadcast|.+:\w+)$")
     """How full weights reach the engine: in a local `folder`; by `broadcast`, for an attached
     SGLang that cannot see the service's disk; or by a class named as `module:attribute`."""

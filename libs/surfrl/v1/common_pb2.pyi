@@ -139,3 +139,43 @@ class Part(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
 Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class Broadcast(_message.Message):
+    """A torch.distributed group in which the learner, as rank 0, sends replicas one version's
+    .safetensors files: as bytes, in the order of their names, in pieces of 256 MiB.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    NCCL_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """The host of the learner's TCPStore, where the members meet."""
+    port: _builtins.int
+    """Its port."""
+    name: _builtins.str
+    """Keeps this group's keys apart from those of earlier ones."""
+    size: _builtins.int
+    """The members, with the learner."""
+    nccl: _builtins.bool
+    """Whether it goes from GPU to GPU by NCCL; otherwise by gloo."""
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        port: _builtins.int = ...,
+        name: _builtins.str = ...,
+        size: _builtins.int = ...,
+        nccl: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "name", b"name", "nccl", b"nccl", "port", b"port", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Broadcast: _TypeAlias = Broadcast  # noqa: Y015

@@ -26,7 +26,7 @@ from surfrl.v1 import checkpoints_pb2 as surfrl_dot_v1_dot_checkpoints__pb2
 from surfrl.v1 import common_pb2 as surfrl_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19surfrl/v1/inference.proto\x12\tsurfrl.v1\x1a\x1bsurfrl/v1/checkpoints.proto\x1a\x16surfrl/v1/common.proto\"\xbf\x01\n\x0fGenerateRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.surfrl.v1.Message\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x13\n\x0bmin_version\x18\x07 \x01(\x05\x12\r\n\x05top_k\x18\x08 \x01(\x05\x12\r\n\x05top_p\x18\t \x01(\x01\"}\n\x10GenerateResponse\x12!\n\x06sample\x18\x01 \x01(\x0b\x32\x11.surfrl.v1.Sample\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttruncated\x18\x03 \x01(\x08\x12\x0e\n\x06tokens\x18\x04 \x03(\t\x12\x15\n\rdropped_turns\x18\x05 \x01(\x05\"{\n\x12LoadVersionRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nmodel_json\x18\x03 \x01(\t\x12\x12\n\nfetch_only\x18\x04 \x01(\x08\x12\x0e\n\x06relays\x18\x05 \x03(\tB\n\n\x08_version\"C\n\x13LoadVersionResponse\x12\x11\n\tprobe_gap\x18\x01 \x01(\x01\x12\x19\n\x11model_fingerprint\x18\x02 \x01(\t\"T\n\x11RelayChunkRequest\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x1e\n\x02id\x18\x02 \x01(\x0b\x32\x12.surfrl.v1.ChunkId\x12\x0e\n\x06relays\x18\x03 \x03(\t\"\"\n\x12RelayChunkResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x13\n\x11GetReplicaRequest\"~\n\x12GetReplicaResponse\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x05\x12\x10\n\x08requests\x18\x05 \x01(\x05\x12\x19\n\x11model_fingerprint\x18\x06 \x01(\t2\xbb\x02\n\x10InferenceService\x12\x43\n\x08Generate\x12\x1a.surfrl.v1.GenerateRequest\x1a\x1b.surfrl.v1.GenerateResponse\x12L\n\x0bLoadVersion\x12\x1d.surfrl.v1.LoadVersionRequest\x1a\x1e.surfrl.v1.LoadVersionResponse\x12I\n\nRelayChunk\x12\x1c.surfrl.v1.RelayChunkRequest\x1a\x1d.surfrl.v1.RelayChunkResponse\x12I\n\nGetReplica\x12\x1c.surfrl.v1.GetReplicaRequest\x1a\x1d.surfrl.v1.GetReplicaResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19surfrl/v1/inference.proto\x12\tsurfrl.v1\x1a\x1bsurfrl/v1/checkpoints.proto\x1a\x16surfrl/v1/common.proto\"\xbf\x01\n\x0fGenerateRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.surfrl.v1.Message\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x13\n\x0bmin_version\x18\x07 \x01(\x05\x12\r\n\x05top_k\x18\x08 \x01(\x05\x12\r\n\x05top_p\x18\t \x01(\x01\"}\n\x10GenerateResponse\x12!\n\x06sample\x18\x01 \x01(\x0b\x32\x11.surfrl.v1.Sample\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttruncated\x18\x03 \x01(\x08\x12\x0e\n\x06tokens\x18\x04 \x03(\t\x12\x15\n\rdropped_turns\x18\x05 \x01(\x05\"{\n\x12LoadVersionRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nmodel_json\x18\x03 \x01(\t\x12\x12\n\nfetch_only\x18\x04 \x01(\x08\x12\x0e\n\x06relays\x18\x05 \x03(\tB\n\n\x08_version\"C\n\x13LoadVersionResponse\x12\x11\n\tprobe_gap\x18\x01 \x01(\x01\x12\x19\n\x11model_fingerprint\x18\x02 \x01(\t\"l\n\x15ReceiveVersionRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12\'\n\tbroadcast\x18\x03 \x01(\x0b\x32\x14.surfrl.v1.Broadcast\x12\x0c\n\x04rank\x18\x04 \x01(\x05\"\x18\n\x16ReceiveVersionResponse\"T\n\x11RelayChunkRequest\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x1e\n\x02id\x18\x02 \x01(\x0b\x32\x12.surfrl.v1.ChunkId\x12\x0e\n\x06relays\x18\x03 \x03(\t\"\"\n\x12RelayChunkResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x13\n\x11GetReplicaRequest\"~\n\x12GetReplicaResponse\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x05\x12\x10\n\x08requests\x18\x05 \x01(\x05\x12\x19\n\x11model_fingerprint\x18\x06 \x01(\t2\x92\x03\n\x10InferenceService\x12\x43\n\x08Generate\x12\x1a.surfrl.v1.GenerateRequest\x1a\x1b.surfrl.v1.GenerateResponse\x12L\n\x0bLoadVersion\x12\x1d.surfrl.v1.LoadVersionRequest\x1a\x1e.surfrl.v1.LoadVersionResponse\x12U\n\x0eReceiveVersion\x12 .surfrl.v1.ReceiveVersionRequest\x1a!.surfrl.v1.ReceiveVersionResponse\x12I\n\nRelayChunk\x12\x1c.surfrl.v1.RelayChunkRequest\x1a\x1d.surfrl.v1.RelayChunkResponse\x12I\n\nGetReplica\x12\x1c.surfrl.v1.GetReplicaRequest\x1a\x1d.surfrl.v1.GetReplicaResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,14 +41,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOADVERSIONREQUEST']._serialized_end=537
   _globals['_LOADVERSIONRESPONSE']._serialized_start=539
   _globals['_LOADVERSIONRESPONSE']._serialized_end=606
-  _globals['_RELAYCHUNKREQUEST']._serialized_start=608
-  _globals['_RELAYCHUNKREQUEST']._serialized_end=692
-  _globals['_RELAYCHUNKRESPONSE']._serialized_start=694
-  _globals['_RELAYCHUNKRESPONSE']._serialized_end=728
-  _globals['_GETREPLICAREQUEST']._serialized_start=730
-  _globals['_GETREPLICAREQUEST']._serialized_end=749
-  _globals['_GETREPLICARESPONSE']._serialized_start=751
-  _globals['_GETREPLICARESPONSE']._serialized_end=877
-  _globals['_INFERENCESERVICE']._serialized_start=880
-  _globals['_INFERENCESERVICE']._serialized_end=1195
+  _globals['_RECEIVEVERSIONREQUEST']._serialized_start=608
+  _globals['_RECEIVEVERSIONREQUEST']._serialized_end=716
+  _globals['_RECEIVEVERSIONRESPONSE']._serialized_start=718
+  _globals['_RECEIVEVERSIONRESPONSE']._serialized_end=742
+  _globals['_RELAYCHUNKREQUEST']._serialized_start=744
+  _globals['_RELAYCHUNKREQUEST']._serialized_end=828
+  _globals['_RELAYCHUNKRESPONSE']._serialized_start=830
+  _globals['_RELAYCHUNKRESPONSE']._serialized_end=864
+  _globals['_GETREPLICAREQUEST']._serialized_start=866
+  _globals['_GETREPLICAREQUEST']._serialized_end=885
+  _globals['_GETREPLICARESPONSE']._serialized_start=887
+  _globals['_GETREPLICARESPONSE']._serialized_end=1013
+  _globals['_INFERENCESERVICE']._serialized_start=1016
+  _globals['_INFERENCESERVICE']._serialized_end=1418
 # @@protoc_insertion_point(module_scope)

@@ -191,6 +191,59 @@ class LoadVersionResponse(_message.Message):
 Global___LoadVersionResponse: _TypeAlias = LoadVersionResponse  # noqa: Y015
 
 @_typing.final
+class ReceiveVersionRequest(_message.Message):
+    """The request of ReceiveVersion. A repeat needs another group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    BROADCAST_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    run: _builtins.str
+    """The run's id."""
+    version: _builtins.int
+    """The version's number."""
+    rank: _builtins.int
+    """This replica's rank in it, from 1."""
+    @_builtins.property
+    def broadcast(self) -> _common_pb2.Broadcast:
+        """The group."""
+
+    def __init__(
+        self,
+        *,
+        run: _builtins.str = ...,
+        version: _builtins.int = ...,
+        broadcast: _common_pb2.Broadcast | None = ...,
+        rank: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "rank", b"rank", "run", b"run", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReceiveVersionRequest: _TypeAlias = ReceiveVersionRequest  # noqa: Y015
+
+@_typing.final
+class ReceiveVersionResponse(_message.Message):
+    """The reply of ReceiveVersion."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReceiveVersionResponse: _TypeAlias = ReceiveVersionResponse  # noqa: Y015
+
+@_typing.final
 class RelayChunkRequest(_message.Message):
     """The request of RelayChunk."""
 

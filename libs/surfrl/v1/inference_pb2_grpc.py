@@ -45,6 +45,11 @@ class InferenceServiceStub:
                 request_serializer=surfrl_dot_v1_dot_inference__pb2.LoadVersionRequest.SerializeToString,
                 response_deserializer=surfrl_dot_v1_dot_inference__pb2.LoadVersionResponse.FromString,
                 _registered_method=True)
+        self.ReceiveVersion = channel.unary_unary(
+                '/surfrl.v1.InferenceService/ReceiveVersion',
+                request_serializer=surfrl_dot_v1_dot_inference__pb2.ReceiveVersionRequest.SerializeToString,
+                response_deserializer=surfrl_dot_v1_dot_inference__pb2.ReceiveVersionResponse.FromString,
+                _registered_method=True)
         self.RelayChunk = channel.unary_unary(
                 '/surfrl.v1.InferenceService/RelayChunk',
                 request_serializer=surfrl_dot_v1_dot_inference__pb2.RelayChunkRequest.SerializeToString,
@@ -78,6 +83,14 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReceiveVersion(self, request, context):
+        """Takes a version's weights straight from the learner, so that its load fetches none. Sampling
+        goes on meanwhile. ABORTED if the group fails, after which the store still serves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RelayChunk(self, request, context):
         """Gives another replica a chunk of a version, so that the store need not send it again.
         """
@@ -104,6 +117,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.LoadVersion,
                     request_deserializer=surfrl_dot_v1_dot_inference__pb2.LoadVersionRequest.FromString,
                     response_serializer=surfrl_dot_v1_dot_inference__pb2.LoadVersionResponse.SerializeToString,
+            ),
+            'ReceiveVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReceiveVersion,
+                    request_deserializer=surfrl_dot_v1_dot_inference__pb2.ReceiveVersionRequest.FromString,
+                    response_serializer=surfrl_dot_v1_dot_inference__pb2.ReceiveVersionResponse.SerializeToString,
             ),
             'RelayChunk': grpc.unary_unary_rpc_method_handler(
                     servicer.RelayChunk,
@@ -171,6 +189,33 @@ class InferenceService:
             '/surfrl.v1.InferenceService/LoadVersion',
             surfrl_dot_v1_dot_inference__pb2.LoadVersionRequest.SerializeToString,
             surfrl_dot_v1_dot_inference__pb2.LoadVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReceiveVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/surfrl.v1.InferenceService/ReceiveVersion',
+            surfrl_dot_v1_dot_inference__pb2.ReceiveVersionRequest.SerializeToString,
+            surfrl_dot_v1_dot_inference__pb2.ReceiveVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,

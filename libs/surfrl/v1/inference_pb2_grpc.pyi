@@ -42,6 +42,10 @@ class InferenceServiceStub:
     """Loads a version from the store and proves it. Requests in flight finish first, and new ones
     wait. ABORTED, with the cause, if the proof fails; the replica then serves nothing.
     """
+    ReceiveVersion: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ReceiveVersionRequest, _inference_pb2.ReceiveVersionResponse]
+    """Takes a version's weights straight from the learner, so that its load fetches none. Sampling
+    goes on meanwhile. ABORTED if the group fails, after which the store still serves.
+    """
     RelayChunk: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RelayChunkRequest, _inference_pb2.RelayChunkResponse]
     """Gives another replica a chunk of a version, so that the store need not send it again."""
     GetReplica: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetReplicaRequest, _inference_pb2.GetReplicaResponse]
@@ -60,6 +64,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     LoadVersion: _aio.UnaryUnaryMultiCallable[_inference_pb2.LoadVersionRequest, _inference_pb2.LoadVersionResponse]  # type: ignore[assignment]
     """Loads a version from the store and proves it. Requests in flight finish first, and new ones
     wait. ABORTED, with the cause, if the proof fails; the replica then serves nothing.
+    """
+    ReceiveVersion: _aio.UnaryUnaryMultiCallable[_inference_pb2.ReceiveVersionRequest, _inference_pb2.ReceiveVersionResponse]  # type: ignore[assignment]
+    """Takes a version's weights straight from the learner, so that its load fetches none. Sampling
+    goes on meanwhile. ABORTED if the group fails, after which the store still serves.
     """
     RelayChunk: _aio.UnaryUnaryMultiCallable[_inference_pb2.RelayChunkRequest, _inference_pb2.RelayChunkResponse]  # type: ignore[assignment]
     """Gives another replica a chunk of a version, so that the store need not send it again."""
@@ -88,6 +96,16 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_inference_pb2.LoadVersionResponse, _abc.Awaitable[_inference_pb2.LoadVersionResponse]]:
         """Loads a version from the store and proves it. Requests in flight finish first, and new ones
         wait. ABORTED, with the cause, if the proof fails; the replica then serves nothing.
+        """
+
+    @_abc_1.abstractmethod
+    def ReceiveVersion(
+        self,
+        request: _inference_pb2.ReceiveVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ReceiveVersionResponse, _abc.Awaitable[_inference_pb2.ReceiveVersionResponse]]:
+        """Takes a version's weights straight from the learner, so that its load fetches none. Sampling
+        goes on meanwhile. ABORTED if the group fails, after which the store still serves.
         """
 
     @_abc_1.abstractmethod

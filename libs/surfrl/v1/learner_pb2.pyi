@@ -72,19 +72,23 @@ class OpenRunResponse(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    BROADCAST_PORT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version that the learner is at."""
     model_fingerprint: _builtins.str
     """The digest of the contents of the model's files, as the learner found them at its start."""
+    broadcast_port: _builtins.int
+    """The port for a Broadcast; 0 if the run's inference.receive is "store"."""
     def __init__(
         self,
         *,
         version: _builtins.int = ...,
         model_fingerprint: _builtins.str = ...,
+        broadcast_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_fingerprint", b"model_fingerprint", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broadcast_port", b"broadcast_port", "model_fingerprint", b"model_fingerprint", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -146,6 +150,7 @@ class TrainStepRequest(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     EXAMPLES_FIELD_NUMBER: _builtins.int
     FRESH_FIELD_NUMBER: _builtins.int
+    NEXT_IMAGES_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """The run's id."""
     step: _builtins.int
@@ -158,6 +163,10 @@ class TrainStepRequest(_message.Message):
     def fresh(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Sample]:
         """Replies sampled under version step - 1. They count towards logprob_gap, and are not trained on."""
 
+    @_builtins.property
+    def next_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Screenshots that the next step is likely to show. They are fetched during this one."""
+
     def __init__(
         self,
         *,
@@ -165,10 +174,11 @@ class TrainStepRequest(_message.Message):
         step: _builtins.int = ...,
         examples: _abc.Iterable[Global___Example] | None = ...,
         fresh: _abc.Iterable[_common_pb2.Sample] | None = ...,
+        next_images: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "fresh", b"fresh", "run", b"run", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "fresh", b"fresh", "next_images", b"next_images", "run", b"run", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -258,3 +268,52 @@ class TrainStepResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_share) -> _WhichOneofReturnType__peak_share | None: ...
 
 Global___TrainStepResponse: _TypeAlias = TrainStepResponse  # noqa: Y015
+
+@_typing.final
+class SendVersionRequest(_message.Message):
+    """The request of SendVersion. A repeat needs another group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    BROADCAST_FIELD_NUMBER: _builtins.int
+    run: _builtins.str
+    """The run's id."""
+    version: _builtins.int
+    """The version. FAILED_PRECONDITION unless it is the last that this learner has published."""
+    @_builtins.property
+    def broadcast(self) -> _common_pb2.Broadcast:
+        """The group."""
+
+    def __init__(
+        self,
+        *,
+        run: _builtins.str = ...,
+        version: _builtins.int = ...,
+        broadcast: _common_pb2.Broadcast | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "run", b"run", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SendVersionRequest: _TypeAlias = SendVersionRequest  # noqa: Y015
+
+@_typing.final
+class SendVersionResponse(_message.Message):
+    """The reply of SendVersion."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SendVersionResponse: _TypeAlias = SendVersionResponse  # noqa: Y015

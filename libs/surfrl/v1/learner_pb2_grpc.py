@@ -45,6 +45,11 @@ class LearnerServiceStub:
                 request_serializer=surfrl_dot_v1_dot_learner__pb2.TrainStepRequest.SerializeToString,
                 response_deserializer=surfrl_dot_v1_dot_learner__pb2.TrainStepResponse.FromString,
                 _registered_method=True)
+        self.SendVersion = channel.unary_unary(
+                '/surfrl.v1.LearnerService/SendVersion',
+                request_serializer=surfrl_dot_v1_dot_learner__pb2.SendVersionRequest.SerializeToString,
+                response_deserializer=surfrl_dot_v1_dot_learner__pb2.SendVersionResponse.FromString,
+                _registered_method=True)
 
 
 class LearnerServiceServicer:
@@ -67,6 +72,14 @@ class LearnerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SendVersion(self, request, context):
+        """Sends the newest version to the replicas that have been told to receive it. ABORTED if the
+        group fails, after which the run can go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LearnerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +92,11 @@ def add_LearnerServiceServicer_to_server(servicer, server):
                     servicer.TrainStep,
                     request_deserializer=surfrl_dot_v1_dot_learner__pb2.TrainStepRequest.FromString,
                     response_serializer=surfrl_dot_v1_dot_learner__pb2.TrainStepResponse.SerializeToString,
+            ),
+            'SendVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.SendVersion,
+                    request_deserializer=surfrl_dot_v1_dot_learner__pb2.SendVersionRequest.FromString,
+                    response_serializer=surfrl_dot_v1_dot_learner__pb2.SendVersionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -136,6 +154,33 @@ class LearnerService:
             '/surfrl.v1.LearnerService/TrainStep',
             surfrl_dot_v1_dot_learner__pb2.TrainStepRequest.SerializeToString,
             surfrl_dot_v1_dot_learner__pb2.TrainStepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SendVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/surfrl.v1.LearnerService/SendVersion',
+            surfrl_dot_v1_dot_learner__pb2.SendVersionRequest.SerializeToString,
+            surfrl_dot_v1_dot_learner__pb2.SendVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,

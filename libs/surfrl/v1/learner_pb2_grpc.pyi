@@ -41,6 +41,10 @@ class LearnerServiceStub:
     """Takes one learner step. FAILED_PRECONDITION unless the run is open at the step before, as
     after a restart. ABORTED, with nothing published, on non-finite values or too wide a gap.
     """
+    SendVersion: _grpc.UnaryUnaryMultiCallable[_learner_pb2.SendVersionRequest, _learner_pb2.SendVersionResponse]
+    """Sends the newest version to the replicas that have been told to receive it. ABORTED if the
+    group fails, after which the run can go on.
+    """
 
 @_typing.type_check_only
 class LearnerServiceAsyncStub(LearnerServiceStub):
@@ -54,6 +58,10 @@ class LearnerServiceAsyncStub(LearnerServiceStub):
     TrainStep: _aio.UnaryUnaryMultiCallable[_learner_pb2.TrainStepRequest, _learner_pb2.TrainStepResponse]  # type: ignore[assignment]
     """Takes one learner step. FAILED_PRECONDITION unless the run is open at the step before, as
     after a restart. ABORTED, with nothing published, on non-finite values or too wide a gap.
+    """
+    SendVersion: _aio.UnaryUnaryMultiCallable[_learner_pb2.SendVersionRequest, _learner_pb2.SendVersionResponse]  # type: ignore[assignment]
+    """Sends the newest version to the replicas that have been told to receive it. ABORTED if the
+    group fails, after which the run can go on.
     """
 
 class LearnerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -77,6 +85,16 @@ class LearnerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_learner_pb2.TrainStepResponse, _abc.Awaitable[_learner_pb2.TrainStepResponse]]:
         """Takes one learner step. FAILED_PRECONDITION unless the run is open at the step before, as
         after a restart. ABORTED, with nothing published, on non-finite values or too wide a gap.
+        """
+
+    @_abc_1.abstractmethod
+    def SendVersion(
+        self,
+        request: _learner_pb2.SendVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_learner_pb2.SendVersionResponse, _abc.Awaitable[_learner_pb2.SendVersionResponse]]:
+        """Sends the newest version to the replicas that have been told to receive it. ABORTED if the
+        group fails, after which the run can go on.
         """
 
 def add_LearnerServiceServicer_to_server(servicer: LearnerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -37,8 +37,21 @@ class BatchSource(Protocol):
     async def gather(self, step: int) -> Gathered:
         """Returns once the step's batch is in the journal. A batch that is there never changes."""
 
+    def waiting(self) -> list[int]:
+        """The episodes that are ready for the step after the last that was gathered."""
+
     def served(self, version: int) -> None:
         """The replicas now sample with this version."""
+
+
+async def images_of(journal: Journal, episodes: Sequence[int]) -> set[str]:
+    """The screenshots that the episodes' samples show."""
+    images: set[str] = set()
+    for count, episode in enumerate(map(journal.episode, episodes), 1):
+        images.update(image for step in episode.steps for image in step.sample.images)
+        if count % _EPISODES_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return images
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from surfrl.coordinator.rollout.episodes import Runner
 from surfrl.coordinator.rollout.evaluation import Exam, held_out
 from surfrl.coordinator.rollout.live import Rollout
 from surfrl.coordinator.training import Training
-from surfrl.errors import InputError
+from surfrl.errors import InputError, SurfrlError, first_cause
 from surfrl.runs.inputs import Inputs
 from surfrl.runs.summary import Evaluation
 from surfrl.store.client import Store
@@ -56,6 +56,7 @@ class Course:
         training = Training(
             self.runner,
             self.learner,
+            self._hand_over,
             self._load,
             record,
             self.progress,
@@ -76,9 +77,19 @@ class Course:
                 f"run.max_minutes={minutes:g}."
             )
 
-    async def _load(self, version: int) -> None:
+    def _sampled(self, version: int) -> bool:
         """Nothing samples from the versions within a warm start, unless to validate them."""
-        if version >= self.record.summary.cloning_steps or self._validation_due(version):
+        return version >= self.record.summary.cloning_steps or self._validation_due(version)
+
+    async def _hand_over(self, version: int) -> None:
+        if self.config.inference.receive != "store" and self._sampled(version):
+            try:
+                await self.replicas.receive(version, self.learner)
+            except* SurfrlError as errors:
+                self.record.warn(f"Some weights came from the store instead. {first_cause(errors)}")
+
+    async def _load(self, version: int) -> None:
+        if self._sampled(version):
             await self.replicas.load(version)
 
     def _rollout(self) -> BatchSource:

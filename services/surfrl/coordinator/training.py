@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from surfrl.coordinator.batches import BatchSource, Gathered
+from surfrl.coordinator.batches import BatchSource, Gathered, images_of
 from surfrl.coordinator.clients.learner import Learner
 from surfrl.coordinator.clients.replicas import Route
 from surfrl.coordinator.failures import EpisodeError
@@ -33,6 +33,7 @@ _OPTIONAL_METRICS = ("logprob_gap", "entropy", "kl", "peak_share")
 class Training:
     runner: Runner
     learner: Learner
+    hand_over: Callable[[int], Awaitable[None]]  # a version, before the learner goes on from it
     load: Callable[[int], Coroutine[None, None, None]]  # has a version served
     record: Record
     progress: Progress
@@ -53,13 +54,14 @@ class Training:
                 if (gathered := await self._gather(source, step)) is None:
                     break
                 await self.progress.unpaused.wait()
-                result = await self._learn(step, loading)
+                result = await self._learn(step, loading, source.waiting())
                 self.record.commit(step, self._metrics(gathered, result))
                 self.progress.done = step
                 if gathered.dead_end:
                     raise RunError(f"The run cannot advance: {gathered.dead_end}")
                 if serving:
                     await serving
+                await self.hand_over(step)
                 loading = background.create_task(self.load(step))
                 serving = background.create_task(self._serve(source, step, loading))
             episodes.cancel()
@@ -76,8 +78,11 @@ class Training:
                 return None
             raise
 
-    async def _learn(self, step: int, loading: Awaitable[None] | None) -> TrainStepResponse:
+    async def _learn(
+        self, step: int, loading: Awaitable[None] | None, waiting: Sequence[int]
+    ) -> TrainStepResponse:
         request, traces = await self.learner.request(step)
+        request.next_images.extend(await images_of(self.runner.journal, waiting))
         sampled = step > self.record.summary.cloning_steps
         if sampled and _choices(request.examples, step - 1) < _ENOUGH_CHOICES:
             if loading:

@@ -3,20 +3,26 @@
 import asyncio
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import structlog
+import torch
 
 from surfrl.config.inference import InferenceConfig
 from surfrl.errors import BusyError, NotReadyError
+from surfrl.host.files import disk_errors
 from surfrl.inference.engines.base import Completion, Engine, Sampling
 from surfrl.inference.proof import Proof, prove
+from surfrl.models import broadcasts
 from surfrl.models.probes import read_probes
 from surfrl.models.processor import Processor
 from surfrl.models.tokens import Prompt
 from surfrl.store.client import Store
 from surfrl.store.fetch import GetChunk
-from surfrl.v1.checkpoints_pb2 import KIND_WEIGHTS, VersionId
+from surfrl.store.layout import check_file_name
+from surfrl.v1.checkpoints_pb2 import KIND_WEIGHTS, File, VersionId
+from surfrl.v1.inference_pb2 import ReceiveVersionRequest
 
 log = structlog.get_logger()
 
@@ -75,7 +81,19 @@ class Replica:
         async with self._loading:
             await self._fetch(run, version, through)
 
-    async def _fetch(self, run: str, version: int, through: GetChunk | None = None) -> Path:
+    async def receive(self, request: ReceiveVersionRequest, host: str) -> None:
+        """The fetch keeps each received file that matches its digest, and gets the others."""
+        wanted = VersionId(run=request.run, kind=KIND_WEIGHTS, number=request.version)
+        files = (await self._store.manifest(wanted)).files
+        with tempfile.TemporaryDirectory(prefix="received-", dir=self._scratch) as folder:
+            await asyncio.to_thread(_receive_weights, request, host, files, Path(folder))
+            async with self._loading:
+                await self._fetch(request.run, request.version, have=Path(folder))
+        log.info("version received", run=request.run, version=request.version)
+
+    async def _fetch(
+        self, run: str, version: int, through: GetChunk | None = None, have: Path | None = None
+    ) -> Path:
         """The download overlaps with sampling; only the load itself holds requests back."""
         wanted = VersionId(run=run, kind=KIND_WEIGHTS, number=version)
         if self._fetched is None or self._fetched[0] != wanted:
@@ -83,7 +101,7 @@ class Replica:
             for unused in set(self._scratch.glob("v*-*")) - {self._folder}:
                 shutil.rmtree(unused, ignore_errors=True)
             folder = Path(tempfile.mkdtemp(prefix=f"v{version}-", dir=self._scratch))
-            await self._store.fetch(wanted, folder, have=self._folder, through=through)
+            await self._store.fetch(wanted, folder, have=have or self._folder, through=through)
             self._fetched = wanted, folder
         return self._fetched[1]
 
@@ -123,3 +141,14 @@ class Replica:
             self._open.set()
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _receive_weights(
+    request: ReceiveVersionRequest, host: str, files: Sequence[File], folder: Path
+) -> None:
+    sizes = {check_file_name(f.name): f.size for f in files if f.name.endswith(".safetensors")}
+    with disk_errors(folder), broadcasts.joined(request.broadcast, request.rank, host) as share:
+        for name in sorted(sizes):
+            with (folder / name).open("wb") as file:
+                for size in broadcasts.piece_sizes(sizes[name]):
+                    file.write(share(torch.empty(size, dtype=torch.uint8)).cpu().numpy().data)

@@ -9,6 +9,7 @@ from surfrl.config.schema import Config
 from surfrl.errors import InputError
 from surfrl.inference.engines.base import Sampling
 from surfrl.inference.replica import Replica
+from surfrl.models.broadcasts import check_broadcast, own_host
 from surfrl.models.fingerprints import require_same_model
 from surfrl.models.pictures import Pictures
 from surfrl.models.processor import Processor
@@ -87,6 +88,15 @@ class InferenceServer(InferenceServiceServicer):
         # A caller that hangs up must not leave the engine half loaded.
         gap = await asyncio.shield(self._replica.load(request.run, version))
         return pb.LoadVersionResponse(probe_gap=gap, model_fingerprint=self._processor.fingerprint)
+
+    async def ReceiveVersion(
+        self, request: pb.ReceiveVersionRequest, context: Any
+    ) -> pb.ReceiveVersionResponse:
+        check_broadcast(request.broadcast)
+        if not 0 < request.rank < request.broadcast.size:
+            raise InputError("A replica's rank is from 1, and below the broadcast's size.")
+        await asyncio.shield(self._replica.receive(request, own_host(self._config.rpc)))
+        return pb.ReceiveVersionResponse()
 
     async def RelayChunk(
         self, request: pb.RelayChunkRequest, context: Any

@@ -5,10 +5,8 @@
 
 import asyncio
 import contextlib
-import socket
 import uuid
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,16 +17,14 @@ from surfrl.config.plugins import load_named
 from surfrl.config.schema import Config
 from surfrl.errors import InputError
 from surfrl.inference.engines.server import Endpoint, EndpointError
+from surfrl.models import broadcasts
 
 if TYPE_CHECKING:
     from surfrl.inference.engines.external import ExternalEngine
 
-dist: Any = torch.distributed  # its stores and groups come from C++, without types
-
 TRANSPORTS = {"folder": f"{__name__}:Folder", "broadcast": f"{__name__}:Broadcast"}
 
 _BUCKET_BYTES = 2**29  # the engine holds one bucket beside its weights
-_TIMEOUT = timedelta(minutes=2)
 
 
 class Transport(Protocol):
@@ -58,14 +54,13 @@ class Broadcast:
     """Over torch.distributed, for an SGLang that cannot see this machine's disk.
 
     The group is gloo's, which takes tensors in CPU memory to an engine's GPUs, so the service needs
-    no GPU of its own. It lasts for one update, so a restart leaves nothing to repair.
+    no GPU of its own.
     """
 
     def __init__(self, config: Config) -> None:
         if config.model.lora_rank:
             raise InputError("inference.transfer=broadcast sends full weights: model.lora_rank=0.")
-        everywhere = config.rpc.host in ("0.0.0.0", "::")
-        self._host = socket.gethostname() if everywhere else config.rpc.host
+        self._host = broadcasts.own_host(config.rpc)
         self._receivers = config.inference.tensor_parallel
 
     async def send(self, engine: "ExternalEngine", folder: Path) -> None:
@@ -75,14 +70,10 @@ class Broadcast:
 async def _broadcast(server: Endpoint, folder: Path, host: str, receivers: int) -> None:
     """The engine connects to `host`, and is the group's ranks from 1 on."""
     name, size = uuid.uuid4().hex, 1 + receivers
-    listener = socket.create_server((host, 0))  # torch itself would listen on every interface
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        host, port, size, True, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    store = broadcasts.open_meeting(host)
     invitation = {
         "master_address": host,
-        "master_port": port,
+        "master_port": store.port,
         "rank_offset": 1,
         "world_size": size,
         "group_name": name,
@@ -119,12 +110,9 @@ async def _broadcast(server: Endpoint, folder: Path, host: str, receivers: int) 
 
 
 def _join(store: Any, name: str, host: str, size: int) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=host)], _TIMEOUT
     for prefix in (name, f"{name}/", "cpu/"):  # SGLang's own, then the two that torch adds
-        store = dist.PrefixStore(prefix, store)
-    return gloo(store, 0, size, options)
+        store = broadcasts.dist.PrefixStore(prefix, store)
+    return broadcasts.gloo_group(store, 0, size, host)
 
 
 def _send(group: Any, bucket: dict[str, torch.Tensor]) -> None:

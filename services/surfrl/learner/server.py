@@ -22,7 +22,7 @@ Reply = TypeVar("Reply")
 
 MAX_REQUEST_BYTES = 2**29
 _MAX_WAITING = 8
-_OPEN, _TRAIN = b"o", b"t"
+_OPEN, _TRAIN, _SEND = b"o", b"t", b"s"
 
 
 class LearnerServer(LearnerServiceServicer):
@@ -35,6 +35,11 @@ class LearnerServer(LearnerServiceServicer):
 
     async def TrainStep(self, request: pb.TrainStepRequest, context: Any) -> pb.TrainStepResponse:
         return await self._everywhere(_TRAIN, self._trainer.train, request)
+
+    async def SendVersion(
+        self, request: pb.SendVersionRequest, context: Any
+    ) -> pb.SendVersionResponse:
+        return await self._everywhere(_SEND, self._trainer.send, request)
 
     async def _everywhere(self, tag: bytes, method: Callable[[Any], Reply], request: Any) -> Reply:
         def work() -> Reply:
@@ -65,5 +70,7 @@ def follow(trainer: Trainer, ranks: Ranks) -> None:
         with contextlib.suppress(SurfrlError):
             if message[:1] == _OPEN:
                 trainer.open(pb.OpenRunRequest.FromString(message[1:]))
+            elif message[:1] == _SEND:
+                trainer.send(pb.SendVersionRequest.FromString(message[1:]))
             else:
                 trainer.train(pb.TrainStepRequest.FromString(message[1:]))

@@ -8,6 +8,7 @@ import asyncio
 import functools
 import json
 from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,8 +58,11 @@ class Shards:
         """For a second thread."""
         return Shards(self.store, self.ranks.aside(), self._loop)
 
+    def start(self, call: Coroutine[Any, Any, Result]) -> Future[Result]:
+        return asyncio.run_coroutine_threadsafe(call, self._loop)
+
     def wait(self, call: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+        return self.start(call).result()
 
     def write(
         self,

@@ -5,8 +5,10 @@ import json
 import shutil
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import structlog
 import torch
@@ -18,10 +20,11 @@ from surfrl.learner.batches import Item, images_of, make_item, minibatches
 from surfrl.learner.forward import Forward
 from surfrl.learner.ranks import Ranks
 from surfrl.learner.saves import Saves
+from surfrl.learner.sending import send_weights
 from surfrl.learner.shards import Shards
 from surfrl.learner.updates import Minibatch, Updater
 from surfrl.learner.versions import Versions
-from surfrl.models import hardware, weights
+from surfrl.models import broadcasts, hardware, weights
 from surfrl.models.fingerprints import require_same_model
 from surfrl.models.pictures import Pictures
 from surfrl.models.processor import Processor
@@ -51,6 +54,8 @@ class Trainer:
         self._forward = Forward(config.learner, self._processor, ranks)
         self._run: _Run | None = None
         self._saves: Saves | None = None  # outlives a step that fails
+        self._meeting: Any = None  # of broadcasts, on the first rank
+        self._ahead: Future[dict[str, Picture]] | None = None  # screenshots for the next step
 
     def open(self, request: pb.OpenRunRequest) -> pb.OpenRunResponse:
         if not request.run or request.cloning_steps < 0:
@@ -72,7 +77,19 @@ class Trainer:
             versions.publish(0, pb.TrainStepResponse(), config.learner.probe_tokens)
         self._run = _Run(request.run, config, cloning_steps, updater, versions, saves, version)
         log.info("run opened", run=request.run, version=version)
-        return pb.OpenRunResponse(version=version, model_fingerprint=self._processor.fingerprint)
+        opened = pb.OpenRunResponse(version=version, model_fingerprint=self._processor.fingerprint)
+        if config.inference.receive != "store" and ranks.rank == 0:
+            self._meeting = self._meeting or broadcasts.open_meeting(self._config.rpc.host)
+            opened.broadcast_port = self._meeting.port
+        return opened
+
+    def send(self, request: pb.SendVersionRequest) -> pb.SendVersionResponse:
+        broadcasts.check_broadcast(request.broadcast)
+        run, version = self._run, request.version
+        if not (run and run.id == request.run and (folder := run.versions.folder_of(version))):
+            raise NotReadyError(f"Version {version} is not the last that this learner published.")
+        send_weights(folder, request.broadcast, self._ranks, broadcasts.own_host(self._config.rpc))
+        return pb.SendVersionResponse()
 
     def train(self, request: pb.TrainStepRequest) -> pb.TrainStepResponse:
         run, step = self._run, request.step
@@ -105,7 +122,9 @@ class Trainer:
         if self._saves:
             with contextlib.suppress(SurfrlError):  # logged, and the save before it stands
                 self._saves.finish()
-        self._run = self._saves = None
+        if self._ahead:
+            self._ahead.cancel()
+        self._run = self._saves = self._ahead = None
         self._forward.release()
         self._forward.zero_grad()
         for stale in self._scratch.iterdir():
@@ -115,8 +134,12 @@ class Trainer:
         """The screenshots that every rank got whole, and the digests of the others."""
         digests = {digest for example in request.examples for digest in images_of(example)}
         digests |= {digest for sample in request.fresh for digest in sample.images}
-        fetch = self._pictures.get_whole(request.run, digests)
-        pictures = self._ranks.together(lambda: self._shards.wait(fetch))
+        pictures, ahead = {}, self._ahead
+        with contextlib.suppress(SurfrlError):  # they are asked for again below
+            pictures = {k: v for k, v in ahead.result().items() if k in digests} if ahead else {}
+        fetch = self._pictures.get_whole(request.run, digests - pictures.keys())
+        pictures |= self._ranks.together(lambda: self._shards.wait(fetch))
+        self._ahead = self._shards.start(self._pictures.get_whole(request.run, request.next_images))
         lacking = self._ranks.gather(json.dumps(sorted(digests - pictures.keys())).encode())
         damaged = {digest for listed in lacking for digest in json.loads(listed)}
         return {name: pictures[name] for name in digests - damaged}, sorted(damaged)

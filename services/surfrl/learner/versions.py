@@ -86,6 +86,10 @@ class Versions:
         self._last = number, folder
         return result
 
+    def folder_of(self, number: int) -> Path | None:
+        """This rank's files of the version, if it is the last that was published here."""
+        return self._last[1] if self._last and self._last[0] == number else None
+
     def _contents(self) -> tuple[dict[str, Tensor], Layout]:
         tensors = weights.version_tensors(self._forward.policy)
         layout = {ADAPTER_WEIGHTS: list(tensors)} if self._lora else lay_out(tensors, "model")

@@ -1,6 +1,7 @@
 """The coordinator's side of the learner: sending batches, and catching it up after a restart."""
 
 import asyncio
+import uuid
 from collections.abc import Callable, Sequence
 
 import structlog
@@ -8,10 +9,12 @@ import structlog
 from surfrl.config.schema import Config
 from surfrl.coordinator.batches import Examples
 from surfrl.errors import NotReadyError, RunError
+from surfrl.host.addresses import split_address
 from surfrl.rpc.client import Peer
 from surfrl.telemetry import tracing
 from surfrl.v1 import learner_pb2 as pb
 from surfrl.v1.checkpoints_pb2 import VersionId
+from surfrl.v1.common_pb2 import Broadcast
 from surfrl.v1.learner_pb2_grpc import LearnerServiceStub
 
 log = structlog.get_logger()
@@ -44,6 +47,9 @@ class Learner:
         self._stub = LearnerServiceStub(self._peer.channel)
         self._version: int | None = None  # where the learner is, if known
         self._lock = asyncio.Lock()
+        self._broadcast = Broadcast(
+            host=split_address(config.services.learner)[0], nccl=config.inference.receive == "nccl"
+        )
 
     async def request(self, step: int) -> Request:
         examples, traces = await self._examples.of_step(step)
@@ -58,6 +64,16 @@ class Learner:
     async def publish(self, version: int) -> None:
         """Has a version made, or made anew, from the journal's batches."""
         await self._reach(version, None)
+
+    def broadcast(self, receivers: int) -> Broadcast:
+        """A new group, for `send` and as many replicas."""
+        group = Broadcast(name=uuid.uuid4().hex, size=1 + receivers)
+        group.MergeFrom(self._broadcast)
+        return group
+
+    async def send(self, version: int, broadcast: Broadcast) -> None:
+        request = pb.SendVersionRequest(run=self._run, version=version, broadcast=broadcast)
+        await self._peer.call(self._stub.SendVersion, request, timeout=self._timeout, patience=0)
 
     async def close(self) -> None:
         await self._peer.close()
@@ -80,7 +96,7 @@ class Learner:
             self._opening.committed = max(0, version - 1)
             opened = await self._peer.call(self._stub.OpenRun, self._opening, timeout=self._timeout)
             self._check_model(opened.model_fingerprint)
-            self._version = opened.version
+            self._version, self._broadcast.port = opened.version, opened.broadcast_port
         result = pb.TrainStepResponse()
         while self._version < version:
             step = self._version + 1

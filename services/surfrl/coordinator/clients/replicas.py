@@ -9,6 +9,7 @@ import structlog
 
 from surfrl.config.model import ModelConfig
 from surfrl.config.rpc import RpcConfig
+from surfrl.coordinator.clients.learner import Learner
 from surfrl.coordinator.clients.throttle import Throttle
 from surfrl.coordinator.failures import EpisodeError
 from surfrl.errors import (
@@ -100,6 +101,21 @@ class Replicas:
                 self._revive(replica)
         await self._pick(Route())
         self._served = version or 0
+
+    async def receive(self, version: int, learner: Learner) -> None:
+        """Has the learner send its newest version to the replicas that are up. Whether that works
+        or raises, `load` must follow."""
+        if not (live := [replica for replica in self._all if replica.up]):
+            return
+        group = learner.broadcast(len(live))
+        async with asyncio.TaskGroup() as members:
+            members.create_task(learner.send(version, group))
+            for rank, replica in enumerate(live, 1):
+                request = pb.ReceiveVersionRequest(
+                    run=self._run, version=version, broadcast=group, rank=rank
+                )
+                method, call = replica.stub.ReceiveVersion, replica.peer.call
+                members.create_task(call(method, request, timeout=_CALL_SECONDS, patience=0))
 
     async def generate(self, request: pb.GenerateRequest, route: Route) -> pb.GenerateResponse:
         request.run = self._run

@@ -46,7 +46,9 @@ def _pieces(text: str) -> list[str]:
 class Mention:
     """How the instruction speaks of an element."""
 
-    kind: str  # quoted, named, alike (but for case), begun (its first word), or holding (a quotation)
+    kind: (
+        str  # quoted, named, alike (but for case), begun (its first word), or holding (a quotation)
+    )
     at: int = 0  # among the instruction's pieces
     after: str = ""  # the piece before
     particular: bool = True  # whether other pages of the task say something else there

@@ -78,7 +78,9 @@ class Habits:
         if not self._instructions:
             return Wording(instruction, None)
         least = _USUAL_SHARE * (self._instructions + 1)
-        return Wording(instruction, {w for w in words_of(instruction) if self._words[w] + 1 >= least})
+        return Wording(
+            instruction, {w for w in words_of(instruction) if self._words[w] + 1 >= least}
+        )
 
     def score(self, option: Option) -> float:
         return sum(self._own.get(cue, 0) + self._shared.get(cue, 0) for cue in option.cues)

@@ -40,6 +40,9 @@ class WarmStart:
     async def run(self) -> None:
         """Its episodes are all there."""
 
+    def waiting(self) -> list[int]:
+        return []
+
     def served(self, version: int) -> None:
         """It samples nothing."""
 

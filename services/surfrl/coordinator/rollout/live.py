@@ -94,6 +94,10 @@ class Rollout:
         episodes = sum(len(group.entries) for group in groups)
         return Gathered(episodes, metrics_of(groups, step), self._stalls.dead_end(groups))
 
+    def waiting(self) -> list[int]:
+        oldest = sorted(self._useful, key=lambda group: group.id)[: self._settings.groups_per_step]
+        return [episode.id for group in oldest for episode in group.scored]
+
     def served(self, version: int) -> None:
         self._served = version
         self._changed.set()
