@@ -1,6 +1,7 @@
 import asyncio
 import collections
 import io
+import json
 import random
 
 import pyarrow as pa
@@ -104,8 +105,8 @@ class Hopeless(Forms):
         return pb.PerformActionResponse(observation={"reward": -1})
 
 
-async def explore(folder, pages, site=Forms):
-    settings = ["tasks={train: [pixels/colour], max_steps: 10}", f"collect.episodes={pages}"]
+async def explore(folder, pages, site=Forms, tasks="[pixels/colour]"):
+    settings = [f"tasks.train={tasks}", "tasks.max_steps=10", f"collect.episodes={pages}"]
     config = load_config(None, [*settings, "agent={mode: names, actions: [click, type]}"])
     inputs, meters = load_inputs(config, evaluate=False), Meters()
     journal, browsers = Journal(folder, write=True), Browsers([site()], "run", 9, meters)
@@ -137,6 +138,15 @@ def test_exploration_finds_shortens_and_carries_a_solution_also_across_a_resume(
     journal, entries = in_virtual_time(explore(tmp_path, 20))
     tries = collections.Counter(entry.group for entry in journal.entries("search", 0))
     assert [(entry.reward, tries[entry.group]) for entry in entries[12:]] == [(1, 1)] * 8
+
+
+def test_exploration_carries_what_it_learns_from_one_value_of_a_template_to_another(tmp_path):
+    values = {"n": {"min": 1, "max": 999}}
+    task = {"task_name": "Form {{n}}", "website": "pixels/colour", "parameters": values}
+    (file := tmp_path / "tasks.jsonl").write_text(json.dumps(task))
+    journal, entries = in_virtual_time(explore(tmp_path, 12, tasks=file))
+    assert len({entry.task_id for entry in entries}) > 6
+    assert [entry.group for entry in journal.entries("search", 0)][-4:] == [8, 9, 10, 11]
 
 
 def test_exploration_keeps_the_step_that_finds_the_item_although_luck_needs_none(tmp_path):

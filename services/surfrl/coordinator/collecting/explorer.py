@@ -39,7 +39,7 @@ Script = Callable[[Turn], Awaitable[pb.Action | None]]
 
 @dataclass
 class _Experience:
-    """Of one task. Its pages are searched one after another, so that each learns from the last."""
+    """Of one task or template. Its pages are searched one after another, so that each learns from the last."""
 
     habits: Habits
     solved: int = 0
@@ -61,12 +61,12 @@ class Explorer:
         self._tasks: dict[str, _Experience] = defaultdict(lambda: _Experience(Habits(shared)))
         for entry in sorted(runner.journal.entries("explore", 0), key=lambda entry: entry.id):
             if entry.outcome == OUTCOME_SCORED:
-                self._tasks[entry.task_id].add(runner.journal.episode(entry.id))
+                self._tasks[entry.template or entry.task_id].add(runner.journal.episode(entry.id))
 
     async def fill(self, assignment: Assignment) -> Entry:
         """Searches one page. The slot gets the shortest success, or else the last try."""
         task = assignment.task
-        experience = self._tasks[task.task_id]
+        experience = self._tasks[task.template or task.task_id]
         async with experience.turn:
             episode = await self._search(assignment, experience)
             if episode.outcome == OUTCOME_SCORED:
@@ -87,7 +87,7 @@ class Explorer:
         walk = _Walk(agent, habits, random.Random(derived_seed("walk", assignment.page_seed)))
         walks = self._tries if experience.unsolved in _HOPEFUL_AFTER else 0
         if not (walks or experience.solved):
-            return await attempt(_following([]))
+            return await attempt(_following([], agent))
         tried: set[tuple[str, ...]] = set()
         for number in range(1 + walks):
             walk.temperature = 1 + _WARMING * number if number else 0
@@ -95,7 +95,8 @@ class Explorer:
             if episode.reward >= SUCCESS:
                 if not number and experience.solved:  # by habit, which shortened successes made
                     return episode
-                return await _shortened(episode, habits.wording(episode.instruction), attempt)
+                wording = habits.wording(episode.instruction)
+                return await _shortened(episode, wording, agent, attempt)
             if episode.outcome != OUTCOME_SCORED and not episode.steps:
                 break  # the page does not open
             walk.failed()
@@ -106,13 +107,16 @@ class Explorer:
 
 
 async def _shortened(
-    episode: Episode, wording: Wording, attempt: Callable[[Script], Awaitable[Episode]]
+    episode: Episode,
+    wording: Wording,
+    agent: Agent,
+    attempt: Callable[[Script], Awaitable[Episode]],
 ) -> Episode:
     """Leaves out one action after another, for as long as the rest still succeeds."""
     index = 0
     while index < len(steps := _acting(episode)) and len(steps) > 1:
         if not _guides(wording, steps, index):
-            shorter = await attempt(_following(steps[:index] + steps[index + 1 :]))
+            shorter = await attempt(_following(steps[:index] + steps[index + 1 :], agent))
             if shorter.reward >= SUCCESS and len(shorter.steps) < len(episode.steps):
                 episode = shorter
                 continue
@@ -136,7 +140,7 @@ def _guides(wording: Wording, steps: Sequence[EpisodeStep], index: int) -> bool:
     return mention is not None and mention.kind == "begun"
 
 
-def _following(steps: Sequence[EpisodeStep]) -> Script:
+def _following(steps: Sequence[EpisodeStep], agent: Agent) -> Script:
     left = deque(steps)
 
     async def script(turn: Turn) -> pb.Action | None:
@@ -144,7 +148,8 @@ def _following(steps: Sequence[EpisodeStep]) -> Script:
         if not turn.steps:  # also when the episode is run again
             left = deque(steps)
         while left:
-            if (action := action_again(left.popleft(), turn.observation)) is not None:
+            action = action_again(left.popleft(), turn.observation)
+            if action is not None and _can_say(agent, action, turn.observation):
                 return action
         return None
 
