@@ -39,7 +39,7 @@ Script = Callable[[Turn], Awaitable[pb.Action | None]]
 
 @dataclass
 class _Experience:
-    """Of one task or template. Its pages are searched one after another, so that each learns from the last."""
+    """Of one task or template. Its pages are searched in turn, so each learns from the last."""
 
     habits: Habits
     solved: int = 0
