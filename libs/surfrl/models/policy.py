@@ -41,6 +41,8 @@ class Policy(nn.Module):
         self.model: Any = self._build(dtype, compute_dtype or dtype)
         self._choose_trained()
         self.held_features: dict[str, Tensor] = {}  # by digest, for as long as a caller needs them
+        # A batch makes features depend on their company, and on one CPU thread it is no faster.
+        self.batch_images = device.type != "cpu"
         self.reused_images = 0  # how often features came from a cache
         self._recent: LRUCache[str, Tensor] = LRUCache(_FEATURE_CACHE_BYTES, lambda f: f.nbytes)
 
@@ -102,8 +104,7 @@ class Policy(nn.Module):
         missing = [each for each in pictures if each.digest not in found]
         while missing:
             count = max(1, _IMAGE_TOKENS_AT_ONCE // (missing[0].rows * missing[0].columns))
-            # On a CPU a batch is no faster, and would make the features depend on their company.
-            count = 1 if self.device.type == "cpu" else count
+            count = count if self.batch_images else 1
             batch, missing = missing[:count], missing[count:]
             with torch.no_grad():
                 computed = family.features(self.model, batch, self.device)
