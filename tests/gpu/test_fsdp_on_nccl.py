@@ -12,6 +12,7 @@ from surfrl.v1 import learner_pb2 as pb
 from surfrl.v1.checkpoints_pb2 import KIND_WEIGHTS, VersionId
 from surfrl.v1.common_pb2 import Sample
 from surfrl.v1.learner_pb2_grpc import LearnerServiceStub
+from tests import runs
 from tests.models import png, prompt_of
 from tests.processes import service
 
@@ -98,3 +99,10 @@ async def test_a_save_resumes_on_another_number_of_ranks(store, tmp_path):
     for step, ranks in ((1, 2), (2, 1), (3, 2)):
         resumed = await train(store, tmp_path, run, [step], exact, f"learner.ranks={ranks}")
     assert_alike(await train(store, tmp_path, uuid.uuid4().hex, [1, 2, 3], exact), resumed, 0.002)
+
+
+def test_a_replica_gets_its_weights_straight_from_the_learners_gpu(tmp_path):
+    with runs.Training(tmp_path / "run", "inference.receive=nccl", "run.steps=3") as training:
+        assert training.process.wait() == 0, training.output
+    assert not [each for each in runs.summary(training.folder)["warnings"] if "store" in each]
+    assert any("version received" in path.read_text() for path in training.folder.glob("logs/*"))
