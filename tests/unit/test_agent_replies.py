@@ -284,7 +284,7 @@ def test_a_faulty_agent_is_refused_with_the_cause(tmp_path, source, message):
 
 
 def test_settings_that_would_have_no_effect_are_refused():
-    with pytest.raises(InputError, match="not one of names, marks, coordinates"):
+    with pytest.raises(InputError, match="not one of names, changes, marks"):
         agent_of(mode="mark")
     for idle in ({"mode": "names", "format": "xml"}, {"format": "ui-tars"}, {"options": {"a": 1}}):
         with pytest.raises(ValidationError):
