@@ -63,10 +63,6 @@ class AgentConfig(Section):
     step_template: IdentityFile[Path | None] = None
     """A Jinja file that replaces the text beside each screenshot."""
 
-    @property
-    def by_names(self) -> bool:
-        return self.mode in ("names", "changes")
-
     @field_validator("actions", mode="before")
     @classmethod
     def _all_actions(cls, value: object) -> object:
@@ -74,7 +70,8 @@ class AgentConfig(Section):
 
     @model_validator(mode="after")
     def _settings_take_effect(self) -> Self:
-        if self.by_names and (self.format, self.coordinates) != ("json", "thousandths"):
+        by_names = self.mode in ("names", "changes")
+        if by_names and (self.format, self.coordinates) != ("json", "thousandths"):
             raise ValueError(f"agent.mode={self.mode} takes no agent.format or agent.coordinates")
         if self.format == "ui-tars" and (self.mode == "marks" or self.layout != "plain"):
             raise ValueError("agent.format=ui-tars needs agent.mode=coordinates and layout=plain")

@@ -31,8 +31,13 @@ def words_of(instruction: str) -> list[str]:
     return [word for word in words if word]
 
 
+def action_of(step: EpisodeStep) -> pb.Action:
+    """Aimed at an element, where its point stands for one."""
+    return by_marks(step.action, step.observation, ("click_at", "hover_at"))
+
+
 def target_of(step: EpisodeStep) -> pb.Element | None:
-    action = by_marks(step.action, step.observation, ("click_at", "hover_at"))
+    action = action_of(step)
     elements = step.observation.elements if action.HasField("mark") else ()
     return next((each for each in elements if each.mark == action.mark), None)
 
@@ -46,9 +51,8 @@ def _pieces(text: str) -> list[str]:
 class Mention:
     """How the instruction speaks of an element."""
 
-    kind: (
-        str  # quoted, named, alike (but for case), begun (its first word), or holding (a quotation)
-    )
+    # quoted, named, alike (but for case), begun (its first word), or holding (a quotation)
+    kind: str
     at: int = 0  # among the instruction's pieces
     after: str = ""  # the piece before
     particular: bool = True  # whether other pages of the task say something else there
@@ -120,7 +124,7 @@ class Situation:
         self._wording, self._page, self._steps = wording, page, steps
         targets = [target_of(step) for step in steps]
         last = targets[-1] if targets else None
-        self._last = self._label(last) if last else len(steps)
+        self._last = _label(last, wording.mention(last)) if last else len(steps)
         self._used = {key for step in steps if (key := _key_of_target(step))}
         self._keys = _keys(page)
         self._known = set(_keys(steps[-1].observation if steps else page).values())
@@ -177,8 +181,8 @@ class Situation:
         return Option(action, (kind[:1], (*kind, "following", self._last), (*kind, waiting)))
 
     def _cues(self, element: pb.Element, place: int) -> Iterator[Cue]:
-        mark, role, label = element.mark, element.role, self._label(element)
-        mention = self._mentions[mark]
+        mark, role, mention = element.mark, element.role, self._mentions[element.mark]
+        label = _label(element, mention)
         yield "role", role
         yield "following", self._last, label
         yield "step", len(self._steps), label
@@ -205,10 +209,10 @@ class Situation:
             yield "quotation says", self._wording.quotations[0], role
             yield "quotation is role", self._wording.quotations[0] in role
 
-    def _label(self, element: pb.Element) -> tuple[str, str]:
-        """What the element is on any page of the task: its name, unless that is the page's own."""
-        mention = self._wording.mention(element)
-        return element.role, "" if mention and mention.particular else element.name
+
+def _label(element: pb.Element, mention: Mention | None) -> tuple[str, str]:
+    """What the element is on any page of the task: its name, unless that is the page's own."""
+    return element.role, "" if mention and mention.particular else element.name
 
 
 Key = tuple[str, str, int]  # an element's role and name, and how many such come before it

@@ -8,8 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from surfrl.agent.actions import by_marks
-from surfrl.coordinator.collecting.cues import Cue, Option, Situation, Wording, words_of
+from surfrl.coordinator.collecting.cues import Cue, Option, Situation, Wording, action_of, words_of
 from surfrl.v1 import browsers_pb2 as pb
 from surfrl.v1.episode_pb2 import Episode, EpisodeStep
 
@@ -110,7 +109,7 @@ def _choice(
     """The option that a step took, and all that it had."""
     situation = Situation(wording, step.observation, before)
     options = [*situation.options(), situation.other(None)]
-    action = by_marks(step.action, step.observation, ("click_at", "hover_at"))
+    action = action_of(step)
     wanted = None if action.kind == pb.ACTION_KIND_ANSWER else action
     if (taken := next((each for each in options if each.action == wanted), None)) is None:
         options.append(taken := situation.other(wanted))
