@@ -87,8 +87,8 @@ async def listening(
     await runner.setup()
     try:
         await _bind(runner, rpc, ports, tls)
-        bound, everywhere = runner.addresses[0][1], rpc.host in ("0.0.0.0", "::")
-        address = f"localhost:{bound}" if everywhere else rpc.address(bound)
+        bound = runner.addresses[0][1]
+        address = f"localhost:{bound}" if rpc.everywhere else rpc.address(bound)
         yield f"{'https' if tls else 'http'}://{address}/"
     finally:
         await runner.cleanup()

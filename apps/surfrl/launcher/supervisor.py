@@ -190,8 +190,7 @@ async def supervised(
 
 
 def _address(config: Config, child: _Child) -> str:
-    everywhere = config.rpc.host in ("0.0.0.0", "::")
-    return f"127.0.0.1:{child.port}" if everywhere else config.rpc.address(child.port)
+    return f"127.0.0.1:{child.port}" if config.rpc.everywhere else config.rpc.address(child.port)
 
 
 def _signal(child: _Child, number: int) -> None:

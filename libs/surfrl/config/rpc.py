@@ -79,5 +79,10 @@ class RpcConfig(Section):
             raise ValueError("rpc.mutual needs rpc.certificate, rpc.key and rpc.authority")
         return self
 
+    @property
+    def everywhere(self) -> bool:
+        """Whether `host` stands for every interface, and so is no address to call."""
+        return self.host in ("0.0.0.0", "::")
+
     def address(self, port: int) -> str:
         return join_address(self.host, port)

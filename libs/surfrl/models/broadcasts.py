@@ -23,7 +23,7 @@ _PIECE_BYTES = 2**28  # of a file; all that a broadcast holds on a GPU
 
 def own_host(rpc: RpcConfig) -> str:
     """Where other machines reach this one."""
-    return socket.gethostname() if rpc.host in ("0.0.0.0", "::") else rpc.host
+    return socket.gethostname() if rpc.everywhere else rpc.host
 
 
 def open_meeting(host: str) -> Any:
