@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-NAMES = """against_trl peak coordinator store sharing asynchrony balance deltas saving browsers
-sites tasks sandbox viewer agent"""
+NAMES = """against_trl peak credit pixels coordinator store sharing asynchrony balance deltas
+saving browsers sites tasks sandbox viewer agent"""
 
 failed = False
 for name in sys.argv[1:] or NAMES.split():

@@ -109,6 +109,15 @@ def test_a_point_on_a_control_is_written_as_it_and_other_actions_are_refused(mod
             agent.write(other, PAGE)
 
 
+def test_an_element_is_written_as_its_centre_where_only_positions_are_allowed():
+    agent, wanted = agent_of(mode="names", actions=["click_at"]), action("CLICK", mark=1)
+    point, centre = (
+        agent.parse(agent.write(wanted, PAGE), PAGE).point,
+        by_points(wanted, PAGE).point,
+    )
+    assert (point.x, point.y) == pytest.approx((centre.x, centre.y), abs=1)
+
+
 @settings(max_examples=150, deadline=None)
 @given(
     st.sampled_from(STYLES),

@@ -118,6 +118,14 @@ def test_a_sampled_image_placeholder_is_trained_as_text(name):
     assert student.gradient(student.minibatch([written(prompt, reply)], [1], [prompt])).norm() > 0
 
 
+def test_an_episode_longer_than_a_micro_batch_is_computed_once():
+    student = Student(tiny_config())
+    prompts = [prompt_of(student.processor, png(1), "word " * 50 * n) for n in range(1, 5)]
+    items = student.minibatch([written(each, [5, 6]) for each in prompts], [1] * 4, prompts).items
+    assert [len(batch) for batch in micro_batches(items, 200, True, 1)[0]] == [4]
+    assert [len(batch) for batch in micro_batches(items, 200, False, 1)[0]] == [1] * 4
+
+
 def test_every_rank_gets_as_many_micro_batches_and_each_item_goes_once():
     items = mixed_batch(Student(tiny_config())).items
     for ranks in (1, 2, 3, 20):

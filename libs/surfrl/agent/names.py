@@ -1,6 +1,7 @@
 """The agent for small models: a short prompt, and a reply that is just an element's name."""
 
 import contextlib
+import itertools
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -100,8 +101,9 @@ class NamesAgent(Agent):
         raise MalformedActionError("Your reply named no element. Write one name exactly as listed.")
 
     def write(self, action: pb.Action, observation: pb.Observation) -> str:
-        action = actions.by_marks(action, observation, self.config.actions)
-        for name, form in self._forms(observation):
+        aimed = actions.by_marks(action, observation, self.config.actions)
+        ways = (aimed, actions.by_points(action, observation))  # a position, where no name will do
+        for action, (name, form) in itertools.product(ways, self._forms(observation)):
             if actions.kind_of(name) != action.kind:
                 continue
             with contextlib.suppress(KeyError, MalformedActionError):

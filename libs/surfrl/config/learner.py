@@ -38,7 +38,8 @@ class LearnerConfig(Section):
     """CPU threads of each rank. By default the ranks share half of the cores, and all of them
     in a warm start."""
     micro_batch_tokens: Free[int] = Field(default=1024, ge=1)
-    """Tokens in one forward pass. A longer sample goes alone."""
+    """Tokens in one forward pass. A longer sample goes alone, or with those that are nearly
+    all a prefix of it."""
     share_prefixes: Free[bool] = True
     """Whether a prefix that samples have in common is computed once."""
     activation_checkpointing: Free[bool] = False

@@ -28,8 +28,8 @@ def adapter_config(processor: Processor) -> Any:
 
 
 def fuse_adapters(model: nn.Module) -> None:
-    """peft scales an adapter's wide output and adds it, in two passes over memory that cost a
-    small model a tenth of its time. Here the last product does both."""
+    """peft scales an adapter's wide output, and makes a new tensor for the sum. Here the narrow
+    values are scaled, and the sum is made in place. `addmm_` would round otherwise than peft."""
     from peft.tuners.lora import Linear
 
     for layer in model.modules():
@@ -38,11 +38,10 @@ def fuse_adapters(model: nn.Module) -> None:
 
 
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:
-    rows, down, up = inputs.flatten(0, -2), layer.lora_A["default"], layer.lora_B["default"]
-    outputs: Tensor = layer.base_layer(rows)
-    narrow = down(rows.to(down.weight.dtype)) * layer.scaling["default"]
-    outputs.addmm_(narrow.to(outputs.dtype), up.weight.T.to(outputs.dtype))
-    return outputs.unflatten(0, inputs.shape[:-1])  # type: ignore[no-any-return]
+    down, up = layer.lora_A["default"], layer.lora_B["default"]
+    outputs: Tensor = layer.base_layer(inputs)
+    outputs += up(down(inputs.to(down.weight.dtype)) * layer.scaling["default"])
+    return outputs
 
 
 def adapter_config_text(processor: Processor, base: str | None = None) -> str:

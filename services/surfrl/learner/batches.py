@@ -161,6 +161,8 @@ def _cut(lengths: Sequence[int], added: Sequence[int], limit: int) -> list[_Run]
     for place, (length, extra) in enumerate(zip(lengths, added, strict=True)):
         # A cut where the prompts part costs little; one inside a group computes its prompt twice.
         room = 1.25 * limit if 8 * extra < length else limit
+        # A long sequence needs its room anyway, so the earlier steps of its episode come along.
+        room = max(room, length + limit / 4)
         if runs and (runs[-1].tokens + extra <= room or not extra):
             runs[-1].places.append(place)
             runs[-1].tokens += extra
