@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = """against_trl peak credit pixels coordinator store sharing asynchrony balance deltas
+NAMES = """against_trl peak credit coordinator store sharing asynchrony balance deltas
 saving browsers sites tasks sandbox viewer agent"""
 
 failed = False

@@ -79,7 +79,7 @@ class Client:
         )
         return (await self.peer.call(self.stub.OpenRun, request, timeout=300)).version
 
-    async def train(self, step, advantage=1.0, version=-1, aims=0):
+    async def train(self, step, advantage=1.0, version=-1):
         """Step 1 has an odd number of micro-batches and a screenshot that two of them show, 2 has
         one image in all, 3 has one example."""
         chats = [(png(step), "Go"), ("Words alone, " * 3,), ("x" * 40, png(1))][: 4 - min(step, 3)]
@@ -90,9 +90,6 @@ class Client:
             made = written(prompt_of(self.processor, *chat), [5 + group, 6, step], version=version)
             examples.append(pb.Example(sample=made, advantage=advantage - group, group=group))
         request = pb.TrainStepRequest(run=self.run, step=step, examples=examples)
-        for image in map(png, range(aims)):
-            await self.store.put_blob(self.run, image)
-            request.aims.add(sample=written(prompt_of(self.processor, image, "Go"), [5]))
         return await self.peer.call(self.stub.TrainStep, request, timeout=300)
 
     async def weights(self, number, folder):
@@ -141,19 +138,6 @@ async def test_several_ranks_equal_one_and_each_resumes_the_others_save(
         start = await swapped[0].weights(number - 3, tmp_path)
         one, two = [await client.weights(number, tmp_path) for client in swapped]
         assert (one - two).norm() < 0.005 * (one - start).norm()
-
-
-@pytest.mark.slow
-async def test_several_ranks_aim_their_adapters_as_one_does(single, store_address, tmp_path):
-    aimed = []
-    with learner(store_address, *LORA, "learner.ranks=2") as sharded:
-        for running, aims in ((single, 0), (single, 4), (sharded, 4)):
-            client = Client(running, store_address, uuid.uuid4().hex, *LORA)
-            await client.open()
-            await client.train(1, aims=aims)
-            aimed.append(await client.weights(1, tmp_path))
-    plain, one, two = aimed
-    assert (one - two).norm() < 0.005 * (one - plain).norm()
 
 
 async def test_a_rank_that_died_between_steps_ends_the_learner_and_not_the_run(monkeypatch):

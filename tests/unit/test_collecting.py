@@ -14,7 +14,6 @@ from surfrl.agent.base import make_agent
 from surfrl.chat.messages import Completion
 from surfrl.config.loading import load_config
 from surfrl.config.training import CollectConfig
-from surfrl.coordinator.batches import Examples
 from surfrl.coordinator.clients.browsers import Browsers
 from surfrl.coordinator.collecting.budget import Budget, BudgetSpentError
 from surfrl.coordinator.collecting.collection import collect
@@ -106,9 +105,8 @@ class Hopeless(Forms):
         return pb.PerformActionResponse(observation={"reward": -1})
 
 
-async def explore(folder, pages, site=Forms, tasks="[pixels/colour]", chosen="[]"):
+async def explore(folder, pages, site=Forms, tasks="[pixels/colour]"):
     settings = [f"tasks.train={tasks}", "tasks.max_steps=10", f"collect.episodes={pages}"]
-    settings.append(f"collect.tasks={chosen}")
     config = load_config(None, [*settings, "agent={mode: names, actions: [click, type]}"])
     inputs, meters = load_inputs(config, evaluate=False), Meters()
     journal, browsers = Journal(folder, write=True), Browsers([site()], "run", 9, meters)
@@ -140,34 +138,6 @@ def test_exploration_finds_shortens_and_carries_a_solution_also_across_a_resume(
     journal, entries = in_virtual_time(explore(tmp_path, 20))
     tries = collections.Counter(entry.group for entry in journal.entries("search", 0))
     assert [(entry.reward, tries[entry.group]) for entry in entries[12:]] == [(1, 1)] * 8
-
-
-def test_only_the_chosen_tasks_are_collected_on(tmp_path):
-    tasks = "[pixels/colour,miniwob/click-test]"
-    journal, entries = in_virtual_time(explore(tmp_path, 4, Forms, tasks, "[miniwob/click-test]"))
-    assert [journal.episode(entry.id).task_id for entry in entries] == ["miniwob/click-test"] * 4
-    with pytest.raises(InputError, match="'click-test' is not the id of a training task"):
-        in_virtual_time(explore(tmp_path, 4, Forms, tasks, "[click-test]"))
-
-
-def test_the_adapters_are_aimed_at_some_cloned_episodes_with_a_group_for_each_template(tmp_path):
-    journal, names = Journal(tmp_path, write=True), ["a#1", "a#2", "b", "b", "left out"]
-    ids = [
-        journal.add_episode(
-            Slot("warm_start", 0, n, 0),
-            Episode(task_id=name, steps=[{"reply": name}]),
-            "",
-            "",
-            0,
-            True,
-        ).id
-        for n, name in enumerate(names)
-    ]
-    journal.set_facts(cloned=str(ids[:4]))
-    examples = Examples(journal, None, None, 1)
-    groups = {each.reply: each.group for each in examples.aims(9)}
-    assert groups.keys() == {"a#1", "a#2", "b"} and groups["a#1"] == groups["a#2"] != groups["b"]
-    assert len(examples.aims(3)) == 3 and examples.aims(3) == examples.aims(3)
 
 
 def test_exploration_carries_what_it_learns_from_one_value_of_a_template_to_another(tmp_path):

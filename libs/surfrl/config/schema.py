@@ -87,13 +87,6 @@ class Config(Section):
                 "eval.endpoint gets screenshots unscaled, so agent.coordinates=pixels needs "
                 f"model.image_side={side}"
             )
-        model, warm = self.model, self.warm_start
-        fresh_values = model.lora_rank and "v_proj" in model.lora_targets and not model.init
-        if warm.aim_episodes and not (fresh_values and warm.episodes):
-            raise ValueError(
-                "warm_start.aim_episodes needs warm_start.episodes, LoRA with v_proj among "
-                "model.lora_targets, and no model.init"
-            )
         if self.learner.nodes > 1 and not self.learner.rendezvous:
             raise ValueError("learner.nodes above 1 needs learner.rendezvous=host:port")
         return self

@@ -103,9 +103,6 @@ class WarmStartConfig(Section):
     """The peak learning rate of these steps."""
     schedule: Free[Literal["constant", "cosine"]] = "constant"
     """How it changes over them."""
-    aim_episodes: Identity[int] = Field(default=0, ge=0, le=4096)
-    """The adapters start on what differs between the screenshots of this many of the episodes.
-    About 24 for each task help where only pixels tell its pages apart."""
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -119,8 +116,6 @@ class CollectConfig(Section):
 
     policy: Identity[Literal["model", "demonstrations", "explore"] | None] = None
     """Who plays them. `surfrl collect` sets it."""
-    tasks: Identity[tuple[str, ...]] = ()
-    """The ids of the training tasks to collect on. By default, all."""
     episodes: Free[int | None] = Field(default=None, ge=1, le=10**7)
     """How many, with the tasks in turn. By default one for each task, or 20 if tasks vary with
     their seed. Each demonstration is replayed once."""

@@ -1,8 +1,6 @@
 """Where batches come from, and how a journalled batch becomes the learner's examples."""
 
 import asyncio
-import json
-import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -80,19 +78,6 @@ class Examples:
             if len(traces) % _EPISODES_AT_ONCE < len(members):
                 await asyncio.sleep(0)
         return examples, traces
-
-    def aims(self, count: int) -> list[Example]:
-        """The steps of that many of the episodes to clone, with a group for each task."""
-        cloned = json.loads(self.journal.fact("cloned") or "[]")
-        tasks: dict[str, list[Episode]] = defaultdict(list)
-        for episode_id in random.Random(0).sample(cloned, min(count, len(cloned))):
-            episode = self.journal.episode(episode_id)
-            tasks[episode.task_id.partition("#")[0]].append(episode)  # a template is one task
-        return [
-            example
-            for group, episodes in enumerate(tasks.values())
-            for example in self._cloned(episodes, [1.0] * len(episodes), group)
-        ]
 
     def _sampled(
         self, episodes: list[Episode], advantages: list[float], group: int

@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ import torch
 from surfrl.config.loading import parse_config
 from surfrl.config.schema import Config
 from surfrl.errors import InputError, NotReadyError, RunError, SurfrlError
-from surfrl.learner.aiming import aim
 from surfrl.learner.batches import Item, images_of, make_item, minibatches
 from surfrl.learner.forward import Forward
 from surfrl.learner.ranks import Ranks
@@ -107,8 +105,6 @@ class Trainer:
         pictures, damaged = self._fetch_pictures(request)
         batch, fresh = self._ranks.together(lambda: self._prepare(request, run, pictures))
         self._run = None  # if anything fails from here on, the weights are no version
-        if request.aims and step == 1:
-            self._aim(request.aims, pictures, run.config)
         self._forward.trained_tokens, self._forward.flops = 0, 0.0
         result = run.updater.step(step, batch, fresh)
         check_gap(result, run.config.algorithm.max_logprob_gap, self._forward.dtype)
@@ -139,7 +135,7 @@ class Trainer:
 
     def _fetch_pictures(self, request: pb.TrainStepRequest) -> tuple[dict[str, Picture], list[str]]:
         """The screenshots that every rank got whole, and the digests of the others."""
-        digests = {name for each in [*request.examples, *request.aims] for name in images_of(each)}
+        digests = {digest for example in request.examples for digest in images_of(example)}
         digests |= {digest for sample in request.fresh for digest in sample.images}
         pictures, ahead = {}, self._ahead
         with contextlib.suppress(SurfrlError):  # they are asked for again below
@@ -154,7 +150,10 @@ class Trainer:
     def _prepare(
         self, request: pb.TrainStepRequest, run: _Run, pictures: dict[str, Picture]
     ) -> tuple[list[Minibatch], list[Item]]:
-        examples = _whole(request.examples, pictures)
+        def whole(examples: Sequence[pb.Example]) -> list[pb.Example]:
+            return [each for each in examples if pictures.keys() >= set(images_of(each))]
+
+        examples = whole(request.examples)
         sampled = all(example.HasField("sample") for example in examples)
         if not sampled and not run.updater.objective(request.step).clones:
             raise InputError("Only cloning trains on replies that this policy did not sample.")
@@ -163,16 +162,8 @@ class Trainer:
         for indices in minibatches(examples, 1 if warm else run.config.algorithm.minibatches):
             items = [make_item(examples[index], self._processor, pictures) for index in indices]
             batch.append(Minibatch(items, sum(len(item.logprobs) for item in items)))
-        fresh = _whole([pb.Example(sample=sample) for sample in request.fresh], pictures)
+        fresh = whole([pb.Example(sample=sample) for sample in request.fresh])
         return batch, [make_item(example, self._processor, pictures) for example in fresh]
-
-    def _aim(
-        self, examples: Sequence[pb.Example], pictures: dict[str, Picture], config: Config
-    ) -> None:
-        kinds: dict[int, list[Item]] = defaultdict(list)
-        for example in _whole(examples, pictures):
-            kinds[example.group].append(make_item(example, self._processor, pictures))
-        aim(self._forward, list(kinds.values()), config)
 
     def _add_speed(self, result: pb.TrainStepResponse, seconds: float) -> None:
         tokens, flops = self._ranks.sum(self._forward.trained_tokens, self._forward.flops)
@@ -180,10 +171,6 @@ class Trainer:
         peak = hardware.peak_flops(self._ranks.device, self._forward.dtype)
         if peak and self._forward.shape:
             result.peak_share = flops / seconds / (peak * self._ranks.size)
-
-
-def _whole(examples: Sequence[pb.Example], pictures: dict[str, Picture]) -> list[pb.Example]:
-    return [each for each in examples if pictures.keys() >= set(images_of(each))]
 
 
 def check_gap(result: pb.TrainStepResponse, limit: float, dtype: torch.dtype) -> None:

@@ -43,7 +43,6 @@ class Learner:
             cloning_steps=examples.cloning_steps,
         )
         self._timeout = config.learner.step_seconds
-        self._aim_episodes = config.warm_start.aim_episodes
         self._peer = Peer("learner", config.services.learner, config.rpc, hold=True)
         self._stub = LearnerServiceStub(self._peer.channel)
         self._version: int | None = None  # where the learner is, if known
@@ -54,8 +53,7 @@ class Learner:
 
     async def request(self, step: int) -> Request:
         examples, traces = await self._examples.of_step(step)
-        aims = self._examples.aims(self._aim_episodes) if step == 1 else []
-        return pb.TrainStepRequest(run=self._run, step=step, examples=examples, aims=aims), traces
+        return pb.TrainStepRequest(run=self._run, step=step, examples=examples), traces
 
     async def train(
         self, request: pb.TrainStepRequest, traces: Sequence[str]
