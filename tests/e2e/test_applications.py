@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from surfrl.tasks.templates import template_of
 from tests import runs
 from tests.doubles.judge import completion, endpoint
 from tests.private_sites import ROOT
@@ -216,3 +217,31 @@ def test_the_example_trains(prepared, tmp_path, name):
 def test_the_example_needs_at_most_sixty_lines(name):
     files = [ROOT / "examples" / name / file for file in (f"{name}.yaml", "hooks.py", "prepare.sh")]
     assert sum(len(file.read_text().splitlines()) for file in files) <= 60
+
+
+@pytest.mark.slow
+def test_the_django_examples_demonstrations_all_succeed(prepared, tmp_path):
+    _, state, env = prepared("django")
+    lessons, out = tmp_path / "lessons", tmp_path / "run"
+    subprocess.run([sys.executable, ROOT / "examples/django/demonstrate.py", lessons], check=True)
+    command = ["collect", "demonstrations", "--config", "examples/django/learn.yaml", state]
+    settings = [f"tasks.train={lessons}/demonstrated.jsonl", f"run.dir={out}"]
+    done = surfrl(*command, *settings, cwd=ROOT, env=env)
+    assert done.returncode == 0, done.stderr
+    result = runs.summary(out)["eval"]["after"]
+    assert (result["success_rate"], result["episodes"]) == (1, 20)
+
+
+def test_the_django_example_demonstrates_no_held_out_value(tmp_path):
+    lessons = tmp_path / "lessons"
+    subprocess.run([sys.executable, ROOT / "examples/django/demonstrate.py", lessons], check=True)
+    shown = {
+        json.loads(row)["task_name"]
+        for row in (lessons / "demonstrated.jsonl").read_text().splitlines()
+    }
+    rows = map(json.loads, (lessons / "templates.jsonl").read_text().splitlines())
+    templates = [template_of(row, lessons) for row in rows]
+    held_out = {
+        each.instance(n, held_out=True).task_name for each in templates for n in range(2000)
+    }
+    assert len(shown) == 20 and len(templates) == 4 and not shown & held_out

@@ -1,4 +1,5 @@
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -8,6 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from surfrl.config.model import TINY_MODELS, ModelConfig
 from surfrl.errors import InputError, TooLongError
+from surfrl.models.adapters import fuse_adapters
 from surfrl.models.attention import Forest
 from surfrl.models.packing import pack
 from surfrl.models.processor import Processor
@@ -60,6 +62,38 @@ def test_the_block_mask_for_gpus_equals_the_dense_mask():
     torch.testing.assert_close(
         forest.flex(query, key, value, 0.25), forest.dense(query, key, value, 0.25)
     )
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=5), min_size=1, max_size=5),
+    st.integers(1, 100),
+)
+@settings(max_examples=20, deadline=None)
+def test_attention_in_bands_equals_the_dense_one_with_its_gradients(sequences, stretch):
+    packed = pack([text_tokens(np.repeat(ids, stretch)) for ids in sequences])
+    forest, length, results = Forest(packed.ends, CPU), len(packed.ends), []
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, length, 16, requires_grad=True) for heads in (4, 2, 2)]
+    for attend in (forest.banded, forest.dense):
+        output = attend(*inputs, 0.25)
+        results.append((output, *torch.autograd.grad(output.square().sum(), inputs)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_fused_adapter_gives_pefts_output_and_gradients(bias):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=["0", "1"], init_lora_weights=False)
+    layers = [torch.nn.Linear(256, 300, bias), torch.nn.Linear(300, 7, bias)]
+    model = peft.inject_adapter_in_model(config, torch.nn.Sequential(*layers))
+    trained = [each for each in model.parameters() if each.requires_grad]
+    inputs = torch.randn(2, 5, 256)
+    plain = model(inputs)
+    fuse_adapters(model)
+    fused = model(inputs)
+    assert "Adapted" in fused.grad_fn.name() and len(trained) == 4
+    results = [(out, *torch.autograd.grad(out.square().sum(), trained)) for out in (fused, plain)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @given(

@@ -7,12 +7,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from surfrl.errors import InputError
 from surfrl.models.folders import ADAPTER_WEIGHTS
 from surfrl.models.processor import Processor
+
+_WIDE = 256  # inputs; a narrower layer has little to gain, and keeps peft's rounding
 
 
 def adapter_config(processor: Processor) -> Any:
@@ -28,20 +31,52 @@ def adapter_config(processor: Processor) -> Any:
 
 
 def fuse_adapters(model: nn.Module) -> None:
-    """peft scales an adapter's wide output, and makes a new tensor for the sum. Here the narrow
-    values are scaled, and the sum is made in place. `addmm_` would round otherwise than peft."""
+    """peft scales and adds an adapter's wide output in passes of their own, forward and backward,
+    which cost a CPU a tenth of its time. In float32, the last product of each way does both."""
     from peft.tuners.lora import Linear
 
     for layer in model.modules():
-        if isinstance(layer, Linear):
+        base = layer.base_layer if isinstance(layer, Linear) else None
+        wide = isinstance(base, nn.Linear) and base.in_features >= _WIDE
+        if wide and layer.weight.dtype == torch.float32:
             layer.forward = functools.partial(_adapted, layer)  # type: ignore[method-assign]
 
 
-def _adapted(layer: Any, inputs: Tensor) -> Tensor:
-    down, up = layer.lora_A["default"], layer.lora_B["default"]
-    outputs: Tensor = layer.base_layer(inputs)
-    outputs += up(down(inputs.to(down.weight.dtype)) * layer.scaling["default"])
-    return outputs
+def _adapted(layer: Any, inputs: Tensor) -> Any:
+    base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
+    tensors = base.weight, base.bias, down.weight, up.weight
+    return _Adapted.apply(inputs, *tensors, layer.scaling["default"])  # type: ignore[no-untyped-call]
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen linear layer with its adapter."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        scale: float,
+    ) -> Tensor:
+        rows = inputs.flatten(0, -2)
+        narrow = nn.functional.linear(rows, down).mul_(scale)
+        ctx.save_for_backward(rows, narrow, weight, down, up)
+        ctx.scale = scale
+        outputs = nn.functional.linear(inputs, weight, bias)
+        outputs.view(len(rows), -1).addmm_(narrow, up.T)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, narrow, weight, down, up = ctx.saved_tensors
+        wide, to_inputs = gradient.flatten(0, -2), None
+        to_narrow = (wide @ up).mul_(ctx.scale)
+        if ctx.needs_input_grad[0]:
+            to_inputs = (wide @ weight).addmm_(to_narrow, down).unflatten(0, gradient.shape[:-1])
+        return to_inputs, None, None, to_narrow.T @ rows, wide.T @ narrow, None
 
 
 def adapter_config_text(processor: Processor, base: str | None = None) -> str:

@@ -23,7 +23,7 @@ NAME = "surfrl"
 _BYSTANDERS = {"position_ids", "use_cache", "cache_position"}
 # Those that would concern it, each with the value at which it does nothing.
 _NEUTRAL = {"dropout": 0, "is_causal": True, "output_attentions": False}
-_BLOCK = 128  # tokens along each side of flex attention's blocks
+_BLOCK = 128  # tokens along each side of a block of attention
 _SPARE_TOKENS = 64  # the least room that a sequence's keys and values get to grow into
 
 
@@ -50,7 +50,8 @@ class Forest:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key = query.to(value.dtype), key.to(value.dtype)
         if not query.is_cuda:
-            return self.dense(query, key, value, scale)
+            attend = self.dense if len(self._ends) <= 2 * _BLOCK else self.banded
+            return attend(query, key, value, scale)
         if self._borders is not None and has_flash_attention(query.device, query.dtype):
             return self.flash(query, key, value, scale)
         return self.flex(query, key, value, scale)
@@ -59,6 +60,18 @@ class Forest:
         return scaled_dot_product_attention(
             query, key, value, self._mask, scale=scale, enable_gqa=True
         )
+
+    def banded(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Each block of queries meets only the keys that one of them sees."""
+        outputs = []
+        for queries, (seen, mask) in zip(query.split(_BLOCK, 2), self._bands, strict=True):
+            keys, values = key.index_select(2, seen), value.index_select(2, seen)
+            outputs.append(
+                scaled_dot_product_attention(
+                    queries, keys, values, mask, scale=scale, enable_gqa=True
+                )
+            )
+        return torch.cat(outputs, 2)
 
     def flex(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Skips the blocks in which no token sees another."""
@@ -90,6 +103,15 @@ class Forest:
     def _mask(self) -> Tensor:
         index = torch.arange(len(self._ends), device=self._ends.device)
         return (index <= index[:, None]) & (index[:, None] < self._ends)
+
+    @functools.cached_property
+    def _bands(self) -> list[tuple[Tensor, Tensor]]:
+        """For each block of queries: the keys that it needs, and its mask over them."""
+        index, bands = torch.arange(len(self._ends), device=self._ends.device), []
+        for queries in index[:, None].split(_BLOCK):
+            seen = index[(index <= queries[-1]) & (self._ends > queries[0])]
+            bands.append((seen, (seen <= queries) & (queries < self._ends[seen])))
+        return bands
 
     @functools.cached_property
     def _blocks(self) -> Any:
