@@ -39,7 +39,7 @@ def fuse_adapters(model: nn.Module) -> None:
         base = layer.base_layer if isinstance(layer, Linear) else None
         wide = isinstance(base, nn.Linear) and base.in_features >= _WIDE
         if wide and layer.weight.dtype == torch.float32:
-            layer.forward = functools.partial(_adapted, layer)  # type: ignore[method-assign]
+            layer.forward = functools.partial(_adapted, layer)
 
 
 def _adapted(layer: Any, inputs: Tensor) -> Any:
