@@ -36,7 +36,7 @@ def test_commands_take_their_flags_and_settings(page):
         given = vars(arguments)
         named = given.get("config") or given.get("source")
         recipe = named if named in recipe_names() else None
-        if arguments.command == "train" and (ROOT / named).is_file():
+        if named and (ROOT / named).is_file():
             recipe = ROOT / named
         settings = [*given.get("overrides", []), *rest]
         if arguments.command == "view" or given.get("service") == "agent":  # folders come first
