@@ -19,12 +19,12 @@ import torch
 
 from surfrl.agent.base import make_agent
 from surfrl.config.loading import load_config
+from surfrl.coordinator.batches import cloned_examples
 from surfrl.coordinator.collecting.warm_start import in_own_words
 from surfrl.inference.engines.base import Sampling
 from surfrl.learner.batches import make_item
 from surfrl.learner.updates import Minibatch, Updater
 from surfrl.runs.datasets import dataset_path, read_successes
-from surfrl.v1.learner_pb2 import Example
 from tests.learning import Student, start_engine
 
 RECIPE = "miniwob-all"
@@ -46,17 +46,8 @@ def episodes_of(folder, config, processor):
     agent, episodes, pictures = make_agent(config.agent, config.model), [], {}
     for lesson in read_successes(dataset_path(folder)):
         pictures |= {name: processor.picture(name, data) for name, data in lesson.images.items()}
-        episodes.append(
-            [
-                Example(
-                    prompt=step.prompt,
-                    reply=step.reply,
-                    grammar=agent.grammar(step.observation),
-                    advantage=1,
-                )
-                for step in in_own_words(lesson, agent, Counter()).steps
-            ]
-        )
+        episode = in_own_words(lesson, agent, Counter())
+        episodes.append(list(cloned_examples(episode, agent, 1, 0)))
     random.Random(0).shuffle(episodes)
     return episodes, pictures
 

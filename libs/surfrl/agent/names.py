@@ -1,7 +1,6 @@
 """The agent for small models: a short prompt, and a reply that is just an element's name."""
 
 import contextlib
-import itertools
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -102,16 +101,12 @@ class NamesAgent(Agent):
 
     def write(self, action: pb.Action, observation: pb.Observation) -> str:
         aimed = actions.by_marks(action, observation, self.config.actions)
-        ways = (aimed, actions.by_points(action, observation))  # a position, where no name will do
-        for action, (name, form) in itertools.product(ways, self._forms(observation)):
-            if actions.kind_of(name) != action.kind:
-                continue
-            with contextlib.suppress(KeyError, MalformedActionError):
-                reply = _fill(form, _blanks_of(action, observation))
-                allowed = re.fullmatch(self.grammar(observation) or "(?s).*", reply)
-                if allowed and _alike(self.parse(reply, observation), action):
-                    return reply
-        raise InexpressibleError("No reply by names means that action.")
+        reply = self._reply_for(aimed, observation)
+        # A position, where no name will do.
+        reply = reply or self._reply_for(actions.by_points(action, observation), observation)
+        if not reply:
+            raise InexpressibleError("No reply by names means that action.")
+        return reply
 
     def random_reply(self, observation: pb.Observation, rng: random.Random) -> str:
         """Each element is as likely as each command."""
@@ -129,6 +124,17 @@ class NamesAgent(Agent):
         blanks |= {"TEXT": "text", "URL": observation.url or "-", "HELD": "Control", "NUMBER": "1"}
         blanks |= {"WAY": rng.choice(DIRECTIONS), "KEYS": rng.choice(["Enter", "Tab", "ArrowDown"])}
         return _fill(form, blanks | {"FILE": rng.choice(list(observation.files) or [""])})
+
+    def _reply_for(self, action: pb.Action, page: pb.Observation) -> str | None:
+        for name, form in self._forms(page):
+            if actions.kind_of(name) != action.kind:
+                continue
+            with contextlib.suppress(KeyError, MalformedActionError):
+                reply = _fill(form, _blanks_of(action, page))
+                allowed = re.fullmatch(self.grammar(page) or "(?s).*", reply)
+                if allowed and _alike(self.parse(reply, page), action):
+                    return reply
+        return None
 
     def _text(self, page: pb.Observation) -> list[str]:
         text = not self.config.screenshots and actions.page_text(page, self.config.page_chars)

@@ -91,14 +91,17 @@ class Examples:
     def _cloned(
         self, episodes: list[Episode], weights: list[float], group: int
     ) -> Iterator[Example]:
-        """Another policy's steps, which the journal has in this agent's words."""
         for episode, weight in zip(episodes, weights, strict=True):
-            for step in episode.steps:
-                has_page = step.HasField("observation")
-                yield Example(
-                    prompt=step.prompt,
-                    reply=step.reply,
-                    grammar=self.agent.grammar(step.observation) if has_page else "",
-                    advantage=weight,
-                    group=group,
-                )
+            yield from cloned_examples(episode, self.agent, weight, group)
+
+
+def cloned_examples(episode: Episode, agent: Agent, weight: float, group: int) -> Iterator[Example]:
+    """Another policy's steps, which are already in this agent's words."""
+    for step in episode.steps:
+        yield Example(
+            prompt=step.prompt,
+            reply=step.reply,
+            grammar=agent.grammar(step.observation) if step.HasField("observation") else "",
+            advantage=weight,
+            group=group,
+        )
