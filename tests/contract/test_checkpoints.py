@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -343,6 +344,29 @@ async def test_a_file_that_a_version_uses_survives_a_drop_and_the_pruning_of_ano
     drop = pb.DropUploadRequest(run=RUN, upload=file.upload)
     await site.store.peer.call(site.stub.DropUpload, drop)
     assert await site.read(0) == weights(0, 99)
+
+
+async def test_a_drop_leaves_no_chunk_that_was_being_written_or_comes_later(site):
+    chunk = pb.ChunkId(run=RUN, upload="a" * 32, digest=digest_of(b"late"))
+    put, call = pb.PutChunkRequest(id=chunk, data=b"late"), site.store.peer.call
+    write, begun, go_on = site.objects.write, threading.Event(), threading.Event()
+
+    def slow_write(*arguments, **options):
+        begun.set()
+        go_on.wait(60)
+        write(*arguments, **options)
+
+    site.objects.write = slow_write
+    putting = asyncio.create_task(call(site.stub.PutChunk, put))
+    await asyncio.to_thread(begun.wait, 60)
+    drop = pb.DropUploadRequest(run=RUN, upload=chunk.upload)
+    dropping = asyncio.create_task(call(site.stub.DropUpload, drop))
+    await asyncio.wait([dropping], timeout=0.3)
+    go_on.set()
+    await asyncio.gather(putting, dropping)
+    with pytest.raises(NotFoundError, match="was removed"):
+        await call(site.stub.PutChunk, put)
+    assert site.stored_bytes(chunk) == 0
 
 
 async def test_only_listed_blobs_past_their_grace_are_pruned(site):

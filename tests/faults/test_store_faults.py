@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import random
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -118,11 +117,8 @@ async def test_a_full_disk_is_reported_loses_nothing_and_works_again_with_space(
         with pytest.raises(RunError, match="is full"):
             await save(store, tmp_path, 1, 5 * HALF_CHUNK)
 
-        # Other chunks of that save may still be on their way, and give their space back later.
-        while any(inside.glob("run/partial/*")) or shutil.disk_usage(inside).free:
-            with contextlib.suppress(OSError), ballast.open("ab", buffering=0) as growing:
-                while True:
-                    growing.write(bytes(4096))
+        with pytest.raises(OSError, match="No space left"):
+            ballast.write_bytes(bytes(8 * HALF_CHUNK))
         with pytest.raises(RunError, match="is full"):
             await store.put_blob("run", bytes(3 * HALF_CHUNK))
         with pytest.raises(RunError, match="No space left"):

@@ -2,7 +2,10 @@
 
 import threading
 import time
+from collections import Counter
 from pathlib import Path
+
+from cachetools import FIFOCache
 
 from surfrl.checkpoints.disk import Disk
 from surfrl.checkpoints.objects import Objects
@@ -14,7 +17,7 @@ from surfrl.v1 import checkpoints_pb2 as pb
 
 _LOCKS = 4096
 _QUICK_SECONDS, _QUICK_PUTS = 0.0005, 8
-_MAX_DAMAGED = 100_000
+_MAX_DAMAGED = _MAX_REMOVED = 100_000
 
 
 def open_objects(url: str) -> Objects:
@@ -72,12 +75,24 @@ class Chunks:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._damaged: set[str] = set()  # uploads in which a reader met damage
-        self._condemned: set[str] = set()
+        # Kept after their removal, since a chunk that was on its way would bring the folder back.
+        self._condemned: FIFOCache[str, None] = FIFOCache(_MAX_REMOVED)
+        self._writing: Counter[str] = Counter()  # chunks, by upload
+        self._change = threading.Condition()
 
     def put(self, chunk: pb.ChunkId, data: Bytes) -> None:
         key = _chunk_key(chunk)
         _check_arrival(chunk.digest, data)
-        self._objects.write(key, data, durable=True)
+        with self._change:
+            if chunk.upload in self._condemned:
+                raise NotFoundError(f"Upload {chunk.upload} was removed. Start a new one.")
+            self._writing[chunk.upload] += 1
+        try:
+            self._objects.write(key, data, durable=True)
+        finally:
+            with self._change:
+                self._writing -= Counter([chunk.upload])
+                self._change.notify_all()
 
     def get(self, chunk: pb.ChunkId, unchecked: bool = False) -> bytes:
         key = _chunk_key(chunk)
@@ -109,16 +124,16 @@ class Chunks:
         self._objects.sync(folder)
 
     def condemn(self, uploads: set[str]) -> None:
-        """Bars uploads from any commit, so that their slow removal needs no lock."""
-        self._condemned |= uploads
+        """Bars uploads from any commit or chunk, so that their slow removal needs no lock."""
+        with self._change:
+            self._condemned.update(dict.fromkeys(uploads))
 
     def remove(self, run: str, uploads: set[str]) -> int:
-        """Gives the bytes freed."""
-        try:
-            return sum(self._objects.delete_folder(f"{run}/uploads/{each}") for each in uploads)
-        finally:
-            self._condemned -= uploads
-            self._damaged -= uploads
+        """Of condemned uploads. Gives the bytes freed."""
+        with self._change:
+            self._change.wait_for(lambda: uploads.isdisjoint(self._writing))
+        self._damaged -= uploads
+        return sum(self._objects.delete_folder(f"{run}/uploads/{each}") for each in uploads)
 
 
 def upload_folder(run: str, upload: str) -> str:

@@ -87,7 +87,7 @@ class Disk:
 
     def delete_folder(self, folder: str) -> int:
         size = sum(entry.size for entry in self.entries(folder))
-        # What stays, as when a late chunk arrives just now, is an orphan for a later prune.
+        # What stays is an orphan for a later prune.
         shutil.rmtree(self._root / folder, ignore_errors=True)
         return size
 
