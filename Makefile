@@ -16,7 +16,7 @@ tools:
 	scripts/tools.sh
 
 demo: install
-	$(BIN)/surfrl train miniwob $(ARGS)
+	$(BIN)/surfrl train demo $(ARGS)
 
 test: lint tools
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)

@@ -90,6 +90,8 @@ class Client:
             made = written(prompt_of(self.processor, *chat), [5 + group, 6, step], version=version)
             examples.append(pb.Example(sample=made, advantage=advantage - group, group=group))
         request = pb.TrainStepRequest(run=self.run, step=step, examples=examples)
+        if self.config.model.connector_rank and step == 1:
+            request.aims.add(images=[await self.store.put_blob(self.run, png(n)) for n in range(3)])
         return await self.peer.call(self.stub.TrainStep, request, timeout=300)
 
     async def weights(self, number, folder):
@@ -106,6 +108,7 @@ class Client:
     [
         pytest.param(WHOLE, 1, id="whole"),
         pytest.param([*LORA, "algorithm.kl=0.1"], 1, id="lora", marks=pytest.mark.slow),
+        pytest.param([*LORA, "model.connector_rank=5"], 1, id="aimed", marks=pytest.mark.slow),
         pytest.param(["model.name=tiny-gemma3"], 1, id="plain", marks=pytest.mark.slow),
         pytest.param(WHOLE[:2], 2, id="two-nodes", marks=pytest.mark.slow),
     ],

@@ -109,13 +109,21 @@ def test_a_point_on_a_control_is_written_as_it_and_other_actions_are_refused(mod
             agent.write(other, PAGE)
 
 
-def test_an_element_is_written_as_its_centre_where_only_positions_are_allowed():
-    agent, wanted = agent_of(mode="names", actions=["click_at"]), action("CLICK", mark=1)
-    point, centre = (
-        agent.parse(agent.write(wanted, PAGE), PAGE).point,
-        by_points(wanted, PAGE).point,
-    )
-    assert (point.x, point.y) == pytest.approx((centre.x, centre.y), abs=1)
+@pytest.mark.parametrize(
+    ("boxes", "reply"),
+    [
+        ([(130, 410, 200, 200)], "/click 200,500"),
+        ([(130, 410, 30, 10)], "/click 150,415"),
+        ([(121, 871, 14, 60)], "/click 130,900"),
+        ([(130, 410, 200, 200), (190, 490, 20, 20)], "/click 230,510"),  # another one is there
+    ],
+)
+def test_where_only_positions_are_allowed_an_element_is_its_roundest_one(boxes, reply):
+    page = Observation(width=1000, height=1000)
+    for mark, (x, y, width, height) in enumerate(boxes, 1):
+        page.elements.add(mark=mark, role="button", x=x, y=y, width=width, height=height)
+    agent = agent_of(mode="names", actions=["click_at"])
+    assert agent.write(action("CLICK", mark=1), page) == reply
 
 
 @settings(max_examples=150, deadline=None)

@@ -14,6 +14,7 @@ from surfrl.agent.base import make_agent
 from surfrl.chat.messages import Completion
 from surfrl.config.loading import load_config
 from surfrl.config.training import CollectConfig
+from surfrl.coordinator.batches import Examples
 from surfrl.coordinator.clients.browsers import Browsers
 from surfrl.coordinator.collecting.budget import Budget, BudgetSpentError
 from surfrl.coordinator.collecting.collection import collect
@@ -105,8 +106,9 @@ class Hopeless(Forms):
         return pb.PerformActionResponse(observation={"reward": -1})
 
 
-async def explore(folder, pages, site=Forms, tasks="[pixels/colour]"):
+async def explore(folder, pages, site=Forms, tasks="[pixels/colour]", chosen="[]"):
     settings = [f"tasks.train={tasks}", "tasks.max_steps=10", f"collect.episodes={pages}"]
+    settings.append(f"collect.tasks={chosen}")
     config = load_config(None, [*settings, "agent={mode: names, actions: [click, type]}"])
     inputs, meters = load_inputs(config, evaluate=False), Meters()
     journal, browsers = Journal(folder, write=True), Browsers([site()], "run", 9, meters)
@@ -138,6 +140,28 @@ def test_exploration_finds_shortens_and_carries_a_solution_also_across_a_resume(
     journal, entries = in_virtual_time(explore(tmp_path, 20))
     tries = collections.Counter(entry.group for entry in journal.entries("search", 0))
     assert [(entry.reward, tries[entry.group]) for entry in entries[12:]] == [(1, 1)] * 8
+
+
+def test_only_the_chosen_tasks_are_collected_on(tmp_path):
+    tasks = "[pixels/colour,miniwob/click-test]"
+    journal, entries = in_virtual_time(explore(tmp_path, 4, Forms, tasks, "[miniwob/click-test]"))
+    assert [journal.episode(entry.id).task_id for entry in entries] == ["miniwob/click-test"] * 4
+    with pytest.raises(InputError, match="'click-test' is not the id of a training task"):
+        in_virtual_time(explore(tmp_path, 4, Forms, tasks, "[click-test]"))
+
+
+def test_the_aims_are_the_distinct_cloned_screenshots_of_each_task_or_template(tmp_path):
+    shown = [("a#1", "p"), ("a#2", "q"), ("still", "r"), ("still", "r")]
+    shown += [*(("many", str(n)) for n in range(70)), ("a#3", "not cloned")]
+    journal, ids = Journal(tmp_path, write=True), []
+    for number, (task, image) in enumerate(shown):
+        parts = [{"image": image}, {"text": "Go"}]
+        episode = Episode(task_id=task, steps=[{"prompt": [{"parts": parts}]}])
+        ids.append(journal.add_episode(Slot("explore", 0, number, 0), episode, "", "", 0, True).id)
+    journal.set_facts(cloned=str(ids[:-1]))
+    examples = Examples(journal, None, None, 1)
+    few, many = sorted((set(each.images) for each in examples.aims()), key=len)
+    assert (few, len(many)) == ({"p", "q"}, 64) and examples.aims() == examples.aims()
 
 
 def test_exploration_carries_what_it_learns_from_one_value_of_a_template_to_another(tmp_path):

@@ -65,7 +65,8 @@ async def test_replies_match_the_grammar_and_temperature_zero_is_greedy(engine):
 
 
 @pytest.mark.parametrize(
-    "trained", ["model.lora_rank=4", "model={lora_rank: 0, train_vision: true}"]
+    "trained",
+    ["model.lora_rank=4", "model.connector_rank=4", "model={lora_rank: 0, train_vision: true}"],
 )
 async def test_after_an_update_a_cached_prompt_and_image_equal_a_cold_engine(tmp_path, trained):
     warm, cold = [await start_engine(tiny_config(trained)) for _ in range(2)]

@@ -89,9 +89,12 @@ def their_logprobs(folder, chat, sees, **loading):
     return prompt, logits.log_softmax(-1).gather(1, reply.T)[:, 0]
 
 
-@pytest.mark.parametrize("name", TINY_MODELS)
-def test_a_trained_model_equals_transformers_on_its_export(name, tmp_path):
-    student = Student(tiny_config(f"model.name={name}", "model.image_side=320"))
+@pytest.mark.parametrize(
+    ("name", "connector"), [*((name, 0) for name in TINY_MODELS), ("tiny-smolvlm", 24)]
+)
+def test_a_trained_model_equals_transformers_on_its_export(name, connector, tmp_path):
+    settings = f"model={{name: {name}, image_side: 320, connector_rank: {connector}}}"
+    student = Student(tiny_config(settings))
     chat, tensors = episode(name in SEEING), weights.version_tensors(student.forward.policy)
     _, untrained = our_logprobs(student, chat)
     for tensor in tensors.values():

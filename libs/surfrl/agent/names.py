@@ -14,6 +14,7 @@ from surfrl.v1.common_pb2 import Message, Part
 from surfrl.v1.episode_pb2 import EpisodeStep
 
 _MAX_NAME = 40
+_WELL_WITHIN = 0.45  # of an element's size, from its centre
 _RESERVED = re.compile(r"[:,<>\x00-\x1f]")
 FIELDS = ("textbox", "searchbox", "combobox", "spinbutton", "slider")
 _ENTER = " /enter"  # after typed text
@@ -102,8 +103,8 @@ class NamesAgent(Agent):
     def write(self, action: pb.Action, observation: pb.Observation) -> str:
         aimed = actions.by_marks(action, observation, self.config.actions)
         reply = self._reply_for(aimed, observation)
-        # A position, where no name will do.
-        reply = reply or self._reply_for(actions.by_points(action, observation), observation)
+        if not reply and action.WhichOneof("target"):  # a position, where no name will do
+            reply = self._reply_for(_by_round_point(action, observation), observation)
         if not reply:
             raise InexpressibleError("No reply by names means that action.")
         return reply
@@ -263,6 +264,25 @@ def _place(written: str, page: pb.Observation) -> int | pb.Point:
     elif element := named_elements(page).get(written):
         return element.mark
     raise ValueError(written)
+
+
+def _by_round_point(action: pb.Action, page: pb.Observation) -> pb.Action:
+    """The action with its element as the roundest position well within it. A model that clones
+    the centre would spend its learning on digits that do not matter."""
+    moved, grid = actions.by_points(action, page), Grid(page)
+    if action.HasField("mark"):
+        element = next(each for each in page.elements if each.mark == action.mark)
+        middle = grid.position(moved.point)
+        sizes = grid.position(pb.Point(x=element.width, y=element.height))
+        point = grid.point(*map(_roundest, middle, sizes))
+        if actions.element_at(page, point) == element:
+            moved.point.CopyFrom(point)
+    return moved
+
+
+def _roundest(middle: int, size: int) -> int:
+    near = (round(middle / unit) * unit for unit in (100, 50, 10, 1))
+    return next(each for each in near if abs(each - middle) <= _WELL_WITHIN * size)
 
 
 def _blanks_of(action: pb.Action, page: pb.Observation) -> dict[str, str]:

@@ -41,11 +41,16 @@ class ModelConfig(Section):
         default=("q_proj", "k_proj", "v_proj", "o_proj"), min_length=1
     )
     """The layers of the language model that get adapters."""
+    connector_rank: Identity[int] = Field(default=0, ge=0, le=1024)
+    """The rank of an adapter on the layer between vision tower and language model; 0 for none. With
+    a warm start and about 32 for each task, SmolVLM learns from pixels far sooner."""
     train_vision: Identity[bool] = False
     """Whether the vision tower trains too. It needs `lora_rank=0`."""
 
     @model_validator(mode="after")
-    def _vision_needs_full_weights(self) -> Self:
+    def _one_way_of_training(self) -> Self:
         if self.train_vision and self.lora_rank:
             raise ValueError("model.train_vision needs model.lora_rank=0")
+        if self.connector_rank and not self.lora_rank:
+            raise ValueError("model.lora_rank=0 needs model.connector_rank=0")
         return self

@@ -75,6 +75,8 @@ class Config(Section):
             raise ValueError(
                 "run.deterministic needs rollout.max_staleness=0 and inference.engine=embedded"
             )
+        if self.model.connector_rank and self.inference.engine != "embedded":
+            raise ValueError("model.connector_rank needs inference.engine=embedded")
         if self.rollout.top_p < 1 and not self.rollout.top_k:
             raise ValueError("rollout.top_p below 1 needs rollout.top_k, such as 64")
         side = max(self.browsers.width, self.browsers.height)

@@ -116,6 +116,8 @@ class CollectConfig(Section):
 
     policy: Identity[Literal["model", "demonstrations", "explore"] | None] = None
     """Who plays them. `surfrl collect` sets it."""
+    tasks: Identity[tuple[str, ...]] = ()
+    """The ids of the training tasks to collect on. By default, all."""
     episodes: Free[int | None] = Field(default=None, ge=1, le=10**7)
     """How many, with the tasks in turn. By default one for each task, or 20 if tasks vary with
     their seed. Each demonstration is replayed once."""

@@ -22,12 +22,21 @@ def adapter_config(processor: Processor) -> Any:
     from peft import LoraConfig
 
     settings = processor.settings
-    layers = rf"{processor.family.language_model}\..*\.({'|'.join(settings.lora_targets)})"
     return LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
-        target_modules=layers,
+        **_targets(processor),
     )
+
+
+def _targets(processor: Processor) -> dict[str, Any]:
+    settings, family = processor.settings, processor.family
+    layers = rf"{family.language_model}\..*\.({'|'.join(settings.lora_targets)})"
+    if not settings.connector_rank:
+        return {"target_modules": layers}
+    own = {family.connector: settings.connector_rank}  # as its alpha too, so it is not scaled
+    pattern = f"{layers}|{family.connector}"
+    return {"target_modules": pattern, "rank_pattern": own, "alpha_pattern": own}
 
 
 def fuse_adapters(model: nn.Module) -> None:
@@ -80,8 +89,13 @@ class _Adapted(torch.autograd.Function):
 
 
 def adapter_config_text(processor: Processor, base: str | None = None) -> str:
-    """adapter_config.json. Engines want the targets as plain names, not as a pattern."""
+    """adapter_config.json. Engines want the targets as plain names, not as a pattern, but none of
+    them is given an adapter on the connector."""
     settings, inside = processor.settings, processor.family.language_model
+    names = {
+        "target_modules": sorted(settings.lora_targets),
+        "exclude_modules": rf"(?!{re.escape(inside)}\.).*",
+    }
     return json.dumps(
         {
             "peft_type": "LORA",
@@ -89,8 +103,7 @@ def adapter_config_text(processor: Processor, base: str | None = None) -> str:
             "base_model_name_or_path": base or settings.name,
             "r": settings.lora_rank,
             "lora_alpha": settings.lora_alpha,
-            "target_modules": sorted(settings.lora_targets),
-            "exclude_modules": rf"(?!{re.escape(inside)}\.).*",
+            **(_targets(processor) if settings.connector_rank else names),
             "bias": "none",
         },
         indent=1,

@@ -56,6 +56,12 @@ class Policy(nn.Module):
         return lists[0]
 
     @property
+    def connector(self) -> Any:
+        """The layer after the vision tower if it has an adapter, and otherwise None."""
+        adapted = self.processor.settings.connector_rank
+        return self.model.get_submodule(self.processor.family.connector) if adapted else None
+
+    @property
     def head(self) -> Tensor | None:
         """What turns outputs into logits; None if they are logits already."""
         return self.model.get_output_embeddings().weight if self.packed else None
@@ -91,10 +97,14 @@ class Policy(nn.Module):
         return logits[0], next((output[each] for each in _CACHE_NAMES if each in output), None)
 
     def features(self, pictures: Sequence[Picture]) -> list[Tensor]:
-        """[tokens, levels, hidden] for each picture; from a cache unless gradients need them."""
+        """[tokens, levels, hidden] for each picture; from a cache unless gradients need them.
+
+        If `connector` trains, they are its inputs, so that the cache outlives an update.
+        """
         family = self.processor.family
+        compute = family.connector_inputs if self.connector else family.features
         if self.processor.settings.train_vision and torch.is_grad_enabled():
-            return family.features(self.model, pictures, self.device)
+            return compute(self.model, pictures, self.device)
         found = {}
         for digest in (picture.digest for picture in pictures):
             known = self.held_features.get(digest, self._recent.get(digest))
@@ -107,7 +117,7 @@ class Policy(nn.Module):
             count = count if self.batch_images else 1
             batch, missing = missing[:count], missing[count:]
             with torch.no_grad():
-                computed = family.features(self.model, batch, self.device)
+                computed = compute(self.model, batch, self.device)
             for picture, features in zip(batch, computed, strict=True):
                 found[picture.digest] = features.clone()  # a view would keep its whole batch
                 if features.nbytes <= _FEATURE_CACHE_BYTES:
@@ -178,7 +188,8 @@ class Policy(nn.Module):
         features = self.features([tokens.pictures[key] for key in keys.tolist()])
         starts = np.cumsum([0, *map(len, features)])
         rows = torch.from_numpy(starts[owners] + tokens.slots[visual]).to(self.device)
-        return torch.cat(features)[rows].to(like.dtype)
+        own = torch.cat(features)[rows].to(like.dtype)
+        return self.connector(own).to(like.dtype) if self.connector else own
 
     def _choose_trained(self) -> None:
         """Marks what trains. It is also what a version holds, if there are adapters."""
@@ -201,6 +212,10 @@ class Policy(nn.Module):
             raise InputError(
                 f"model.lora_targets: no layer is named {unknown[0]}. "
                 f"Choose from {', '.join(sorted(linear))}."
+            )
+        if settings.connector_rank and not self.processor.family.connector:
+            raise InputError(
+                f"The family of {settings.name} names no connector. Set model.connector_rank=0."
             )
         inject_adapter_in_model(adapter_config(self.processor), self.model, low_cpu_mem_usage=True)
         fuse_adapters(self.model)

@@ -12,7 +12,7 @@ from surfrl.store.client import Store
 from surfrl.store.digests import digest_of
 from surfrl.v1.checkpoints_pb2 import KIND_WEIGHTS, VersionId
 
-_MUST_AGREE = ("lora_rank", "lora_alpha", "lora_targets")
+_MUST_AGREE = ("lora_rank", "lora_alpha", "lora_targets", "connector_rank")
 
 
 def copy_in(space: str) -> VersionId:

@@ -26,7 +26,7 @@ from surfrl.v1 import checkpoints_pb2 as surfrl_dot_v1_dot_checkpoints__pb2
 from surfrl.v1 import common_pb2 as surfrl_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17surfrl/v1/learner.proto\x12\tsurfrl.v1\x1a\x1bsurfrl/v1/checkpoints.proto\x1a\x16surfrl/v1/common.proto\"\x80\x01\n\x0eOpenRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\x12\x11\n\tcommitted\x18\x03 \x01(\x05\x12\"\n\x04init\x18\x04 \x01(\x0b\x32\x14.surfrl.v1.VersionId\x12\x15\n\rcloning_steps\x18\x05 \x01(\x05\"U\n\x0fOpenRunResponse\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x19\n\x11model_fingerprint\x18\x02 \x01(\t\x12\x16\n\x0e\x62roadcast_port\x18\x03 \x01(\x05\"\x92\x01\n\x07\x45xample\x12!\n\x06sample\x18\x01 \x01(\x0b\x32\x11.surfrl.v1.Sample\x12\x11\n\tadvantage\x18\x02 \x01(\x01\x12\r\n\x05group\x18\x03 \x01(\x03\x12\"\n\x06prompt\x18\x04 \x03(\x0b\x32\x12.surfrl.v1.Message\x12\r\n\x05reply\x18\x05 \x01(\t\x12\x0f\n\x07grammar\x18\x06 \x01(\t\"\x8a\x01\n\x10TrainStepRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\x12$\n\x08\x65xamples\x18\x03 \x03(\x0b\x32\x12.surfrl.v1.Example\x12 \n\x05\x66resh\x18\x04 \x03(\x0b\x32\x11.surfrl.v1.Sample\x12\x13\n\x0bnext_images\x18\x05 \x03(\t\"\xcd\x02\n\x11TrainStepResponse\x12\x0c\n\x04loss\x18\x01 \x01(\x01\x12\x11\n\tgrad_norm\x18\x02 \x01(\x01\x12\x18\n\x0blogprob_gap\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06tokens\x18\x04 \x01(\x03\x12\x15\n\rlearning_rate\x18\x05 \x01(\x01\x12\x17\n\x0f\x63ompared_tokens\x18\x06 \x01(\x03\x12\x14\n\x07\x65ntropy\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x02kl\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x11tokens_per_second\x18\t \x01(\x01\x12\x17\n\npeak_share\x18\n \x01(\x01H\x03\x88\x01\x01\x12\x16\n\x0e\x64\x61maged_images\x18\x0b \x03(\t\x12\x18\n\x10skipped_examples\x18\x0c \x01(\x05\x42\x0e\n\x0c_logprob_gapB\n\n\x08_entropyB\x05\n\x03_klB\r\n\x0b_peak_share\"[\n\x12SendVersionRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12\'\n\tbroadcast\x18\x03 \x01(\x0b\x32\x14.surfrl.v1.Broadcast\"\x15\n\x13SendVersionResponse2\xe8\x01\n\x0eLearnerService\x12@\n\x07OpenRun\x12\x19.surfrl.v1.OpenRunRequest\x1a\x1a.surfrl.v1.OpenRunResponse\x12\x46\n\tTrainStep\x12\x1b.surfrl.v1.TrainStepRequest\x1a\x1c.surfrl.v1.TrainStepResponse\x12L\n\x0bSendVersion\x12\x1d.surfrl.v1.SendVersionRequest\x1a\x1e.surfrl.v1.SendVersionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17surfrl/v1/learner.proto\x12\tsurfrl.v1\x1a\x1bsurfrl/v1/checkpoints.proto\x1a\x16surfrl/v1/common.proto\"\x80\x01\n\x0eOpenRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\x12\x11\n\tcommitted\x18\x03 \x01(\x05\x12\"\n\x04init\x18\x04 \x01(\x0b\x32\x14.surfrl.v1.VersionId\x12\x15\n\rcloning_steps\x18\x05 \x01(\x05\"U\n\x0fOpenRunResponse\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x19\n\x11model_fingerprint\x18\x02 \x01(\t\x12\x16\n\x0e\x62roadcast_port\x18\x03 \x01(\x05\"\x92\x01\n\x07\x45xample\x12!\n\x06sample\x18\x01 \x01(\x0b\x32\x11.surfrl.v1.Sample\x12\x11\n\tadvantage\x18\x02 \x01(\x01\x12\r\n\x05group\x18\x03 \x01(\x03\x12\"\n\x06prompt\x18\x04 \x03(\x0b\x32\x12.surfrl.v1.Message\x12\r\n\x05reply\x18\x05 \x01(\t\x12\x0f\n\x07grammar\x18\x06 \x01(\t\"\xaf\x01\n\x10TrainStepRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\x12$\n\x08\x65xamples\x18\x03 \x03(\x0b\x32\x12.surfrl.v1.Example\x12 \n\x05\x66resh\x18\x04 \x03(\x0b\x32\x11.surfrl.v1.Sample\x12\x13\n\x0bnext_images\x18\x05 \x03(\t\x12#\n\x04\x61ims\x18\x06 \x03(\x0b\x32\x15.surfrl.v1.TaskImages\"\x1c\n\nTaskImages\x12\x0e\n\x06images\x18\x01 \x03(\t\"\xcd\x02\n\x11TrainStepResponse\x12\x0c\n\x04loss\x18\x01 \x01(\x01\x12\x11\n\tgrad_norm\x18\x02 \x01(\x01\x12\x18\n\x0blogprob_gap\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06tokens\x18\x04 \x01(\x03\x12\x15\n\rlearning_rate\x18\x05 \x01(\x01\x12\x17\n\x0f\x63ompared_tokens\x18\x06 \x01(\x03\x12\x14\n\x07\x65ntropy\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x02kl\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x11tokens_per_second\x18\t \x01(\x01\x12\x17\n\npeak_share\x18\n \x01(\x01H\x03\x88\x01\x01\x12\x16\n\x0e\x64\x61maged_images\x18\x0b \x03(\t\x12\x18\n\x10skipped_examples\x18\x0c \x01(\x05\x42\x0e\n\x0c_logprob_gapB\n\n\x08_entropyB\x05\n\x03_klB\r\n\x0b_peak_share\"[\n\x12SendVersionRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12\'\n\tbroadcast\x18\x03 \x01(\x0b\x32\x14.surfrl.v1.Broadcast\"\x15\n\x13SendVersionResponse2\xe8\x01\n\x0eLearnerService\x12@\n\x07OpenRun\x12\x19.surfrl.v1.OpenRunRequest\x1a\x1a.surfrl.v1.OpenRunResponse\x12\x46\n\tTrainStep\x12\x1b.surfrl.v1.TrainStepRequest\x1a\x1c.surfrl.v1.TrainStepResponse\x12L\n\x0bSendVersion\x12\x1d.surfrl.v1.SendVersionRequest\x1a\x1e.surfrl.v1.SendVersionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,13 +40,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXAMPLE']._serialized_start=310
   _globals['_EXAMPLE']._serialized_end=456
   _globals['_TRAINSTEPREQUEST']._serialized_start=459
-  _globals['_TRAINSTEPREQUEST']._serialized_end=597
-  _globals['_TRAINSTEPRESPONSE']._serialized_start=600
-  _globals['_TRAINSTEPRESPONSE']._serialized_end=933
-  _globals['_SENDVERSIONREQUEST']._serialized_start=935
-  _globals['_SENDVERSIONREQUEST']._serialized_end=1026
-  _globals['_SENDVERSIONRESPONSE']._serialized_start=1028
-  _globals['_SENDVERSIONRESPONSE']._serialized_end=1049
-  _globals['_LEARNERSERVICE']._serialized_start=1052
-  _globals['_LEARNERSERVICE']._serialized_end=1284
+  _globals['_TRAINSTEPREQUEST']._serialized_end=634
+  _globals['_TASKIMAGES']._serialized_start=636
+  _globals['_TASKIMAGES']._serialized_end=664
+  _globals['_TRAINSTEPRESPONSE']._serialized_start=667
+  _globals['_TRAINSTEPRESPONSE']._serialized_end=1000
+  _globals['_SENDVERSIONREQUEST']._serialized_start=1002
+  _globals['_SENDVERSIONREQUEST']._serialized_end=1093
+  _globals['_SENDVERSIONRESPONSE']._serialized_start=1095
+  _globals['_SENDVERSIONRESPONSE']._serialized_end=1116
+  _globals['_LEARNERSERVICE']._serialized_start=1119
+  _globals['_LEARNERSERVICE']._serialized_end=1351
 # @@protoc_insertion_point(module_scope)

@@ -151,6 +151,7 @@ class TrainStepRequest(_message.Message):
     EXAMPLES_FIELD_NUMBER: _builtins.int
     FRESH_FIELD_NUMBER: _builtins.int
     NEXT_IMAGES_FIELD_NUMBER: _builtins.int
+    AIMS_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """The run's id."""
     step: _builtins.int
@@ -167,6 +168,10 @@ class TrainStepRequest(_message.Message):
     def next_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Screenshots that the next step is likely to show. They are fetched during this one."""
 
+    @_builtins.property
+    def aims(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskImages]:
+        """Before this step, the connector's adapter is aimed at what differs within each of these."""
+
     def __init__(
         self,
         *,
@@ -175,14 +180,39 @@ class TrainStepRequest(_message.Message):
         examples: _abc.Iterable[Global___Example] | None = ...,
         fresh: _abc.Iterable[_common_pb2.Sample] | None = ...,
         next_images: _abc.Iterable[_builtins.str] | None = ...,
+        aims: _abc.Iterable[Global___TaskImages] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "fresh", b"fresh", "next_images", b"next_images", "run", b"run", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aims", b"aims", "examples", b"examples", "fresh", b"fresh", "next_images", b"next_images", "run", b"run", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TrainStepRequest: _TypeAlias = TrainStepRequest  # noqa: Y015
+
+@_typing.final
+class TaskImages(_message.Message):
+    """Screenshots of one task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Their digests."""
+
+    def __init__(
+        self,
+        *,
+        images: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TaskImages: _TypeAlias = TaskImages  # noqa: Y015
 
 @_typing.final
 class TrainStepResponse(_message.Message):

@@ -1,6 +1,8 @@
 """Where batches come from, and how a journalled batch becomes the learner's examples."""
 
 import asyncio
+import json
+import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +12,10 @@ from surfrl.agent.base import Agent
 from surfrl.algorithms.base import Algorithm
 from surfrl.runs.journal import Journal
 from surfrl.v1.episode_pb2 import Episode
-from surfrl.v1.learner_pb2 import Example
+from surfrl.v1.learner_pb2 import Example, TaskImages
 
 _EPISODES_AT_ONCE = 256  # then the episodes under way get a turn
+_AIMS, _AIMS_OF_A_TASK = 512, 64  # screenshots
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,18 @@ class Examples:
             if len(traces) % _EPISODES_AT_ONCE < len(members):
                 await asyncio.sleep(0)
         return examples, traces
+
+    def aims(self) -> list[TaskImages]:
+        """A sample of the screenshots that the warm start clones."""
+        cloned = json.loads(self.journal.fact("cloned") or "[]")
+        tasks: dict[str, dict[str, None]] = defaultdict(dict)
+        for episode_id in random.Random(0).sample(cloned, min(len(cloned), _AIMS)):
+            episode = self.journal.episode(episode_id)
+            parts = (part for step in episode.steps for turn in step.prompt for part in turn.parts)
+            shown = dict.fromkeys(part.image for part in parts if part.image)
+            tasks[episode.task_id.partition("#")[0]] |= shown  # a template is one task
+        most = min(_AIMS_OF_A_TASK, max(2, _AIMS // max(1, len(tasks))))
+        return [TaskImages(images=list(own)[:most]) for own in tasks.values() if len(own) > 1]
 
     def _sampled(
         self, episodes: list[Episode], advantages: list[float], group: int

@@ -96,6 +96,6 @@ def _exchange(needs: list[_Need], held: dict[str, Tensor], forward: Forward, ran
 
 
 def _shape(picture: Picture, forward: Forward) -> torch.Size:
-    processor = forward.policy.processor
-    hidden = processor.config.get_text_config().hidden_size
-    return torch.Size([picture.rows * picture.columns, processor.family.levels, hidden])
+    processor, connector = forward.policy.processor, forward.policy.connector
+    width = connector.in_features if connector else processor.config.get_text_config().hidden_size
+    return torch.Size([picture.rows * picture.columns, processor.family.levels, width])

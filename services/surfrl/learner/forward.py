@@ -58,7 +58,8 @@ class Forward(nn.Module):
     def scores(self, items: Sequence[Item], train_entropy: bool = False) -> Scores:
         """For each choice of each item, in order."""
         # A rank with no work, or no image, must still reach every parameter that the others do.
-        blind = self._ranks.size > 1 and self.policy.processor.settings.train_vision
+        model = self.policy.processor.settings
+        blind = self._ranks.size > 1 and (model.train_vision or model.connector_rank > 0)
         blind = blind and not any((item.tokens.slots >= 0).any() for item in items)
         fillers = [self._filler] if blind or not items else []
         everything = [*items, *fillers]

@@ -16,6 +16,7 @@ import torch
 from surfrl.config.loading import parse_config
 from surfrl.config.schema import Config
 from surfrl.errors import InputError, NotReadyError, RunError, SurfrlError
+from surfrl.learner.aiming import aim
 from surfrl.learner.batches import Item, images_of, make_item, minibatches
 from surfrl.learner.forward import Forward
 from surfrl.learner.ranks import Ranks
@@ -105,6 +106,9 @@ class Trainer:
         pictures, damaged = self._fetch_pictures(request)
         batch, fresh = self._ranks.together(lambda: self._prepare(request, run, pictures))
         self._run = None  # if anything fails from here on, the weights are no version
+        if request.aims:
+            tasks = [[pictures[n] for n in own.images if n in pictures] for own in request.aims]
+            aim(self._forward, self._ranks, tasks)
         self._forward.trained_tokens, self._forward.flops = 0, 0.0
         result = run.updater.step(step, batch, fresh)
         check_gap(result, run.config.algorithm.max_logprob_gap, self._forward.dtype)
@@ -137,6 +141,7 @@ class Trainer:
         """The screenshots that every rank got whole, and the digests of the others."""
         digests = {digest for example in request.examples for digest in images_of(example)}
         digests |= {digest for sample in request.fresh for digest in sample.images}
+        digests |= {digest for task in request.aims for digest in task.images}
         pictures, ahead = {}, self._ahead
         with contextlib.suppress(SurfrlError):  # they are asked for again below
             pictures = {k: v for k, v in ahead.result().items() if k in digests} if ahead else {}
@@ -157,6 +162,8 @@ class Trainer:
         sampled = all(example.HasField("sample") for example in examples)
         if not sampled and not run.updater.objective(request.step).clones:
             raise InputError("Only cloning trains on replies that this policy did not sample.")
+        if request.aims and not (request.step == 1 and run.config.model.connector_rank):
+            raise InputError("Only step 1 of a run with model.connector_rank takes aims.")
         warm = request.step <= run.cloning_steps
         batch = []
         for indices in minibatches(examples, 1 if warm else run.config.algorithm.minibatches):

@@ -26,6 +26,7 @@ class Family:
 
     auto_class = "AutoModelForCausalLM"  # of transformers, which builds the model
     placeholder = ""  # what the chat template writes for an image; empty if it takes none
+    connector = ""  # the name of a linear layer that alone makes features of `connector_inputs`
     resample = Image.Resampling.BICUBIC
     engines: tuple[str, ...] = ("embedded", "sglang", "vllm")
 
@@ -109,6 +110,12 @@ class Family:
     ) -> list[Tensor]:
         """For each picture [tokens, levels, hidden]. Level 0 takes the place of the embeddings."""
         raise NotImplementedError("A packed family that takes images must give their features.")
+
+    def connector_inputs(
+        self, model: Any, pictures: Sequence[Picture], device: torch.device
+    ) -> list[Tensor]:
+        """For each picture [tokens, 1, inputs], with as many tokens for every one."""
+        raise NotImplementedError("A family that names a connector must give its inputs.")
 
     def decoder_inputs(self, positions: Tensor, visual: Tensor, deeper: Tensor) -> dict[str, Any]:
         """The language model's arguments for positions [3, T], the image tokens' mask [T], and

@@ -17,6 +17,7 @@ class SmolVLM(Family):
     auto_class = "AutoModelForImageTextToText"
     language_model = "model.text_model"
     placeholder = "<image>"
+    connector = "model.connector.modality_projection.proj"
     resample = Image.Resampling.LANCZOS
     engines = ("embedded", "vllm")  # SGLang has no model class for it
 
@@ -58,10 +59,17 @@ class SmolVLM(Family):
     def features(
         self, model: Any, pictures: Sequence[Picture], device: torch.device
     ) -> list[Tensor]:
+        return list(model.model.connector(self._patches(model, pictures, device)).unsqueeze(2))
+
+    def connector_inputs(
+        self, model: Any, pictures: Sequence[Picture], device: torch.device
+    ) -> list[Tensor]:
+        patches, scale = self._patches(model, pictures, device), self.config.scale_factor
+        return list(model.model.connector.pixel_shuffle(patches, scale).unsqueeze(2))
+
+    def _patches(self, model: Any, pictures: Sequence[Picture], device: torch.device) -> Any:
         tower = model.model.vision_model
-        pixels = self._pixels(pictures).to(device, tower.dtype)
-        states = tower(pixel_values=pixels).last_hidden_state
-        return list(model.model.connector(states).unsqueeze(2))
+        return tower(pixel_values=self._pixels(pictures).to(device, tower.dtype)).last_hidden_state
 
     def _pixels(self, pictures: Sequence[Picture]) -> Tensor:
         """[pictures, 3, height, width]. transformers' processor is for tiling and padding, and

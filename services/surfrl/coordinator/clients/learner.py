@@ -43,6 +43,7 @@ class Learner:
             cloning_steps=examples.cloning_steps,
         )
         self._timeout = config.learner.step_seconds
+        self._aiming = config.model.connector_rank and not init  # a trained adapter keeps its aim
         self._peer = Peer("learner", config.services.learner, config.rpc, hold=True)
         self._stub = LearnerServiceStub(self._peer.channel)
         self._version: int | None = None  # where the learner is, if known
@@ -53,7 +54,8 @@ class Learner:
 
     async def request(self, step: int) -> Request:
         examples, traces = await self._examples.of_step(step)
-        return pb.TrainStepRequest(run=self._run, step=step, examples=examples), traces
+        aims = self._examples.aims() if self._aiming and step == 1 else []
+        return pb.TrainStepRequest(run=self._run, step=step, examples=examples, aims=aims), traces
 
     async def train(
         self, request: pb.TrainStepRequest, traces: Sequence[str]
