@@ -1,25 +1,27 @@
-"""Whether pixels matter: a run on MiniWoB++ tasks, and the same run with blank screenshots.
-
-The agent clicks at positions, so the elements' names tell it neither a place nor a shape.
-Arguments are further settings for both runs.
+"""Whether pixels matter: a run on each of three MiniWoB++ tasks, beside the same run with blank
+screenshots. The elements' names tell neither a shape nor a place. Arguments are further settings.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from surfrl.runs.folder import read_summary
 
-TASKS = ("count-sides", "focus-text", "click-test", "click-test-2")
+# For each task, the agent's action and the pages to explore.
+TASKS = {
+    "click-test-2": ("click_at", 3000),
+    "focus-text": ("click_at", 500),
+    "count-sides": ("click", 200),
+}
 SETTINGS = [
-    f"tasks={{train: [{', '.join(f'miniwob/{task}' for task in TASKS)}], max_steps: 1}}",
-    "agent={mode: changes, actions: [click_at]}",
     "warm_start={episodes: explore, epochs: 2, learning_rate: 5e-4, schedule: cosine}",
-    *("model.connector_rank=256", "collect.episodes=2400", "run.steps=0"),
-    "eval={episodes: 400, temperature: 0, before: false}",
-    "learner={micro_batch_tokens: 1024, save_every: 100}",
+    *("model.connector_rank=128", "agent.mode=changes", "run.steps=0"),
+    "eval={episodes: 200, seed: 3, temperature: 0, before: false}",
+    "learner={threads: 1, micro_batch_tokens: 1024, save_every: 100}",
 ]
 # Python imports this in every service. The browsers then store a white image for each screenshot.
 BLANKING = """
@@ -36,20 +38,26 @@ if "surfrl.browsers" in sys.orig_argv:
 """
 
 
-def train(folder, environment):
-    command = [sys.executable, "-m", "surfrl.cli", "train", "miniwob", f"run.dir={folder}"]
-    subprocess.run([*command, *SETTINGS, *sys.argv[1:]], check=True, env=environment)
-    return read_summary(folder).eval.after.by_site
+def success(task, folder, environment):
+    action, pages = TASKS[task]
+    own = [f"tasks={{train: miniwob/{task}, max_steps: 1}}", f"agent.actions=[{action}]"]
+    own += [f"collect.episodes={pages}", f"run.dir={folder}"]
+    command = [sys.executable, "-m", "surfrl.cli", "train", "miniwob", *SETTINGS, *own]
+    subprocess.run([*command, *sys.argv[1:]], check=True, env=environment)
+    return read_summary(folder).eval.after.success_rate
 
 
 def main():
-    with tempfile.TemporaryDirectory() as root:
+    rates = {}
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(2) as pool:
         Path(root, "sitecustomize.py").write_text(BLANKING)
         path = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
-        seeing = train(Path(root, "seeing"), os.environ)
-        blank = train(Path(root, "blank"), os.environ | {"PYTHONPATH": path})
-    for task, rate in seeing.items():
-        print(f"{task}: {rate.success_rate:.0%}, and {blank[task].success_rate:.0%} when blank")
+        for task in TASKS:
+            folders = Path(root, task, "seeing"), Path(root, task, "blank")
+            environments = os.environ, os.environ | {"PYTHONPATH": path}
+            rates[task] = list(pool.map(success, [task] * 2, folders, environments))
+    for task, (seeing, blank) in rates.items():
+        print(f"{task}: {seeing:.1%}, and {blank:.1%} with blank screenshots")
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def block_with(page, language, text):
 def test_the_demo(tmp_path):
     demo, test = lines(block_with("README.md", "sh", "make demo"))
     assert test in (ROOT / ".ci/run").read_text()
-    run(demo, ROOT, f"ARGS=run.dir={tmp_path} run.steps=1 eval.episodes=2")
+    run(demo, ROOT, f"ARGS=run.dir={tmp_path} run.steps=1 eval.episodes=2 collect.episodes=4")
     assert runs.summary(tmp_path)["status"] == "finished"
 
 

@@ -152,7 +152,7 @@ def test_only_the_chosen_tasks_are_collected_on(tmp_path):
 
 def test_the_aims_are_the_distinct_cloned_screenshots_of_each_task_or_template(tmp_path):
     shown = [("a#1", "p"), ("a#2", "q"), ("still", "r"), ("still", "r")]
-    shown += [*(("many", str(n)) for n in range(70)), ("a#3", "not cloned")]
+    shown += [*(("many", str(n)) for n in range(300)), ("a#3", "not cloned")]
     journal, ids = Journal(tmp_path, write=True), []
     for number, (task, image) in enumerate(shown):
         parts = [{"image": image}, {"text": "Go"}]
@@ -161,7 +161,7 @@ def test_the_aims_are_the_distinct_cloned_screenshots_of_each_task_or_template(t
     journal.set_facts(cloned=str(ids[:-1]))
     examples = Examples(journal, None, None, 1)
     few, many = sorted((set(each.images) for each in examples.aims()), key=len)
-    assert (few, len(many)) == ({"p", "q"}, 64) and examples.aims() == examples.aims()
+    assert (few, len(many)) == ({"p", "q"}, 512 // 3) and examples.aims() == examples.aims()
 
 
 def test_exploration_carries_what_it_learns_from_one_value_of_a_template_to_another(tmp_path):

@@ -15,7 +15,7 @@ from surfrl.v1.episode_pb2 import Episode
 from surfrl.v1.learner_pb2 import Example, TaskImages
 
 _EPISODES_AT_ONCE = 256  # then the episodes under way get a turn
-_AIMS, _AIMS_OF_A_TASK = 512, 64  # screenshots
+_AIMS = 512  # screenshots, shared among the tasks
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Examples:
             parts = (part for step in episode.steps for turn in step.prompt for part in turn.parts)
             shown = dict.fromkeys(part.image for part in parts if part.image)
             tasks[episode.task_id.partition("#")[0]] |= shown  # a template is one task
-        most = min(_AIMS_OF_A_TASK, max(2, _AIMS // max(1, len(tasks))))
+        most = max(2, _AIMS // max(1, len(tasks)))
         return [TaskImages(images=list(own)[:most]) for own in tasks.values() if len(own) > 1]
 
     def _sampled(

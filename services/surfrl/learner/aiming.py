@@ -23,7 +23,7 @@ _SIZE = 50
 _LEAST_COMPONENTS = 16  # for a task; where the rank has too few rows for that, tasks share them
 _RIDGE = 1e-4  # of a token's mean squared length
 _FAINT = 1e-6  # of the tokens' mean square; a component with less may be rounding
-_MAX_TOKENS = 4096  # in the regression, whose time grows with their cube
+_MAX_TOKENS = 4096  # of a task, and in the regression; time grows with their cube
 
 
 @torch.no_grad()
@@ -49,7 +49,8 @@ def aim(forward: Forward, ranks: Ranks, tasks: Sequence[Sequence[Picture]]) -> N
 
 def _see(policy: Policy, pictures: Sequence[Picture]) -> tuple[Tensor, Tensor]:
     """The connector's inputs [pictures, tokens, width], and the mean square of its output."""
-    inputs = torch.stack(policy.features(pictures))[:, :, 0]
+    most = _MAX_TOKENS // (pictures[0].rows * pictures[0].columns)
+    inputs = torch.stack(policy.features(pictures[:most]))[:, :, 0]
     return inputs.float().cpu(), policy.connector(inputs).float().square().mean().cpu()
 
 

@@ -52,7 +52,7 @@ class Versions:
         except (DamagedError, InputError) as error:
             raise InputError(
                 f"model.init: cannot start from those weights. {error} The run must have had the "
-                "same model.name, model.lora_rank and model.lora_targets."
+                "same model.name, model.lora_rank, model.lora_targets and model.connector_rank."
             ) from None
         finally:
             shutil.rmtree(folder)
