@@ -25,6 +25,7 @@ from tests.processes import service
 
 WHOLE = ["model.name=tiny-qwen3-vl", "model.lora_rank=0", "model.train_vision=true"]
 LORA = ["model.lora_rank=3"]  # does not divide evenly over two ranks
+AIMED = [*LORA, "model.connector_rank=5", "algorithm.name=filtered_bc"]
 SPLIT = ["learner.micro_batch_tokens=60", "learner.probe_tokens=8"]
 
 
@@ -108,7 +109,7 @@ class Client:
     [
         pytest.param(WHOLE, 1, id="whole"),
         pytest.param([*LORA, "algorithm.kl=0.1"], 1, id="lora", marks=pytest.mark.slow),
-        pytest.param([*LORA, "model.connector_rank=5"], 1, id="aimed", marks=pytest.mark.slow),
+        pytest.param(AIMED, 1, id="aimed", marks=pytest.mark.slow),
         pytest.param(["model.name=tiny-gemma3"], 1, id="plain", marks=pytest.mark.slow),
         pytest.param(WHOLE[:2], 2, id="two-nodes", marks=pytest.mark.slow),
     ],

@@ -3,6 +3,7 @@ import collections
 import io
 import json
 import random
+from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -106,7 +107,7 @@ class Hopeless(Forms):
         return pb.PerformActionResponse(observation={"reward": -1})
 
 
-async def explore(folder, pages, site=Forms, tasks="[pixels/colour]", chosen="[]"):
+async def explore(folder, pages, site=Forms, tasks="[pixels/colour]", chosen="{}"):
     settings = [f"tasks.train={tasks}", "tasks.max_steps=10", f"collect.episodes={pages}"]
     settings.append(f"collect.tasks={chosen}")
     config = load_config(None, [*settings, "agent={mode: names, actions: [click, type]}"])
@@ -142,12 +143,14 @@ def test_exploration_finds_shortens_and_carries_a_solution_also_across_a_resume(
     assert [(entry.reward, tries[entry.group]) for entry in entries[12:]] == [(1, 1)] * 8
 
 
-def test_only_the_chosen_tasks_are_collected_on(tmp_path):
-    tasks = "[pixels/colour,miniwob/click-test]"
-    journal, entries = in_virtual_time(explore(tmp_path, 4, Forms, tasks, "[miniwob/click-test]"))
-    assert [journal.episode(entry.id).task_id for entry in entries] == ["miniwob/click-test"] * 4
+def test_the_chosen_tasks_are_collected_on_by_their_shares(tmp_path):
+    tasks = "[pixels/colour,pixels/word,miniwob/click-test]"
+    shares = "{miniwob/click-test: 2, pixels/word: 1}"
+    journal, entries = in_virtual_time(explore(tmp_path, 6, Forms, tasks, shares))
+    played = Counter(journal.episode(entry.id).task_id for entry in entries)
+    assert played == {"miniwob/click-test": 4, "pixels/word": 2}
     with pytest.raises(InputError, match="'click-test' is not the id of a training task"):
-        in_virtual_time(explore(tmp_path, 4, Forms, tasks, "[click-test]"))
+        in_virtual_time(explore(tmp_path, 4, Forms, tasks, "{click-test: 1}"))
 
 
 def test_the_aims_are_the_distinct_cloned_screenshots_of_each_task_or_template(tmp_path):

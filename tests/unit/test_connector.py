@@ -1,6 +1,7 @@
 """The adapter on the connector, and its aim."""
 
 import io
+import itertools
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 from surfrl.errors import InputError
 from surfrl.learner import aiming
 from surfrl.learner.ranks import Ranks
+from surfrl.learner.updates import Updater
 from surfrl.models import weights
 from tests.learning import Student, tiny_config, written
 from tests.models import CPU, prompt_of
@@ -71,15 +73,20 @@ def test_each_task_gets_uncorrelated_components_without_its_mean(tasks, rank):
         torch.testing.assert_close(rows.T @ rows / len(rows), expected, atol=0.02, rtol=0)
 
 
-def test_the_adapter_trains_while_the_towers_output_is_computed_once():
-    student = Student(tiny_config(CONNECTOR))
-    policy, calls = student.forward.policy, []
+def test_only_cloning_trains_the_adapter_and_the_towers_output_is_computed_once():
+    student = Student(config := tiny_config(CONNECTOR))
+    policy, calls, seen = student.forward.policy, [], []
     policy.model.model.vision_model.register_forward_hook(lambda *call: calls.append(call))
-    for step in (1, 2):
-        student.updater.step(step, [batch_of(student, [0])])
+    updater = Updater(config, student.forward, Ranks(CPU), cloning_steps=2)
+    for step in (1, 2, 3):
+        updater.step(step, [batch_of(student, [0])])
+        seen.append({name: t.clone() for name, t in weights.version_tensors(policy).items()})
+    cloned, rewarded = (
+        {name for name in old if not torch.equal(old[name], new[name])}
+        for old, new in itertools.pairwise(seen)
+    )
+    assert cloned - rewarded == {name for name in seen[0] if "connector" in name} != set()
     assert len(calls) == 2
-    assert policy.connector.lora_B["default"].weight.abs().min() > 0
-    assert sum("connector" in name for name in weights.version_tensors(policy)) == 2
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,8 @@ class ModelConfig(Section):
     )
     """The layers of the language model that get adapters."""
     connector_rank: Identity[int] = Field(default=0, ge=0, le=1024)
-    """The rank of an adapter on the layer between vision tower and language model; 0 for none. With
-    a warm start and about 64 for each visual task, SmolVLM learns from pixels far sooner."""
+    """The rank of an adapter on the layer between vision tower and language model; 0 for none. Only
+    cloning trains it. With about 64 for each visual task, SmolVLM learns from pixels far sooner."""
     train_vision: Identity[bool] = False
     """Whether the vision tower trains too. It needs `lora_rank=0`."""
 

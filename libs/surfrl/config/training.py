@@ -1,7 +1,7 @@
 """The loop: the run, its rollout and evaluation, and what is learned from them."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -116,8 +116,9 @@ class CollectConfig(Section):
 
     policy: Identity[Literal["model", "demonstrations", "explore"] | None] = None
     """Who plays them. `surfrl collect` sets it."""
-    tasks: Identity[tuple[str, ...]] = ()
-    """The ids of the training tasks to collect on. By default, all."""
+    tasks: Identity[dict[str, Annotated[int, Field(ge=1, le=1000)]]] = Field(default_factory=dict)
+    """The ids of training tasks, each with its share of the episodes, as in `{easy: 1, hard: 5}`.
+    By default all tasks have a share of 1."""
     episodes: Free[int | None] = Field(default=None, ge=1, le=10**7)
     """How many, with the tasks in turn. By default one for each task, or 20 if tasks vary with
     their seed. Each demonstration is replayed once."""

@@ -114,6 +114,8 @@ class Updater:
             loss = losses.sum() / mini.tokens
             (loss * self._ranks.size).backward()  # FSDP averages over ranks; the sum is wanted
             total += loss.item()
+        if (connector := self._forward.policy.connector) and not objective.clones:
+            connector.zero_grad()  # its aim magnifies each step, and those from rewards are noisy
         return self._ranks.sum(total)[0]
 
     def _begin(self, step: int) -> float:

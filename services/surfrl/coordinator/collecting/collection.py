@@ -33,10 +33,11 @@ async def collect(
     `collect` for the runner's own player. It is also the episodes' phase in the journal."""
     play: Callable[[Assignment], Awaitable[Entry]] = runner.fill
     count = config.collect.episodes
-    if chosen := set(config.collect.tasks):
-        tasks = [task for task in tasks if task.task_id in chosen]
-        if unknown := chosen - {task.task_id for task in tasks}:
+    if shares := config.collect.tasks:
+        if unknown := shares.keys() - {task.task_id for task in tasks}:
             raise InputError(f"collect.tasks: {min(unknown)!r} is not the id of a training task.")
+        most = 1 if policy == "demonstrations" else None  # each is replayed once
+        tasks = [each for task in tasks for each in ([task] * shares.get(task.task_id, 0))[:most]]
     if policy == "demonstrations":
         tasks = [each for task in tasks for each in _recorded(task)]
         play, count = functools.partial(demonstrate, runner), len(tasks)
