@@ -145,7 +145,7 @@ def test_exploration_finds_shortens_and_carries_a_solution_also_across_a_resume(
 
 def test_the_chosen_tasks_are_collected_on_by_their_shares(tmp_path):
     tasks = "[pixels/colour,pixels/word,miniwob/click-test]"
-    shares = "{miniwob/click-test: 2, pixels/word: 1}"
+    shares = "{miniwob/click-test: 2, pixels/word: 1, gone: 0}"
     journal, entries = in_virtual_time(explore(tmp_path, 6, Forms, tasks, shares))
     played = Counter(journal.episode(entry.id).task_id for entry in entries)
     assert played == {"miniwob/click-test": 4, "pixels/word": 2}

@@ -116,9 +116,9 @@ class CollectConfig(Section):
 
     policy: Identity[Literal["model", "demonstrations", "explore"] | None] = None
     """Who plays them. `surfrl collect` sets it."""
-    tasks: Identity[dict[str, Annotated[int, Field(ge=1, le=1000)]]] = Field(default_factory=dict)
+    tasks: Identity[dict[str, Annotated[int, Field(ge=0, le=1000)]]] = Field(default_factory=dict)
     """The ids of training tasks, each with its share of the episodes, as in `{easy: 1, hard: 5}`.
-    By default all tasks have a share of 1."""
+    The others get none. Without any share above 0, all tasks have 1."""
     episodes: Free[int | None] = Field(default=None, ge=1, le=10**7)
     """How many, with the tasks in turn. By default one for each task, or 20 if tasks vary with
     their seed. Each demonstration is replayed once."""

@@ -33,9 +33,12 @@ async def collect(
     `collect` for the runner's own player. It is also the episodes' phase in the journal."""
     play: Callable[[Assignment], Awaitable[Entry]] = runner.fill
     count = config.collect.episodes
-    if shares := config.collect.tasks:
+    if shares := {name: share for name, share in config.collect.tasks.items() if share}:
         if unknown := shares.keys() - {task.task_id for task in tasks}:
-            raise InputError(f"collect.tasks: {min(unknown)!r} is not the id of a training task.")
+            raise InputError(
+                f"collect.tasks: {min(unknown)!r} is not the id of a training task. "
+                "Correct it, or give it a share of 0."
+            )
         most = 1 if policy == "demonstrations" else None  # each is replayed once
         tasks = [each for task in tasks for each in ([task] * shares.get(task.task_id, 0))[:most]]
     if policy == "demonstrations":
