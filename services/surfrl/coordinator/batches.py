@@ -47,6 +47,11 @@ class BatchSource(Protocol):
         """The replicas now sample with this version."""
 
 
+def cloned_ids(journal: Journal) -> list[int]:
+    """The episodes that the run's warm start clones."""
+    return list(json.loads(journal.fact("cloned") or "[]"))
+
+
 async def images_of(journal: Journal, episodes: Sequence[int]) -> set[str]:
     """The screenshots that the episodes' samples show."""
     images: set[str] = set()
@@ -84,7 +89,7 @@ class Examples:
 
     def aims(self) -> list[TaskImages]:
         """A sample of the screenshots that the warm start clones."""
-        cloned = json.loads(self.journal.fact("cloned") or "[]")
+        cloned = cloned_ids(self.journal)
         tasks: dict[str, dict[str, None]] = defaultdict(dict)
         for episode_id in random.Random(0).sample(cloned, min(len(cloned), _AIMS)):
             episode = self.journal.episode(episode_id)

@@ -13,7 +13,7 @@ from surfrl.agent.marks import draw_marks
 from surfrl.algorithms.advantages import SUCCESS
 from surfrl.config.schema import Config
 from surfrl.config.training import SCRIPTED_POLICIES, WarmStartConfig
-from surfrl.coordinator.batches import Gathered
+from surfrl.coordinator.batches import Gathered, cloned_ids
 from surfrl.coordinator.collecting.collection import collect
 from surfrl.coordinator.progress import Progress
 from surfrl.coordinator.rollout.episodes import Runner
@@ -33,7 +33,7 @@ class WarmStart:
 
     def __init__(self, journal: Journal, settings: WarmStartConfig, seed: int) -> None:
         self._journal, self._settings, self._seed = journal, settings, seed
-        self._episodes: list[int] = json.loads(journal.fact("cloned") or "[]")
+        self._episodes = cloned_ids(journal)
         self._steps_per_epoch = math.ceil(len(self._episodes) / settings.batch_size)
         self.last_step = settings.epochs * self._steps_per_epoch
 
