@@ -24,20 +24,23 @@ from surfrl.coordinator.collecting.warm_start import in_own_words
 from surfrl.inference.engines.base import Sampling
 from surfrl.learner.batches import make_item
 from surfrl.learner.updates import Minibatch, Updater
+from surfrl.models.cpu.products import Matrix
 from surfrl.runs.datasets import dataset_path, read_successes
+from surfrl.store.wire import reuse_buffers
 from tests.learning import Student, start_engine
 
 RECIPE = "miniwob-all"
 
 
 def matrix_peak(dtype):
-    """The fastest of many large products, in FLOPs a second."""
+    """The fastest of many large products, torch's usual ones and oneDNN's, in FLOPs a second."""
     rates = []
     for size, _ in itertools.product((768, 1024, 2048), range(10)):
         left, right = torch.randn(2, size, size).to(dtype)
-        start = time.perf_counter()
-        left @ right
-        rates.append(2 * size**3 / (time.perf_counter() - start))
+        for product in (right.matmul, Matrix(right)):
+            start = time.perf_counter()
+            product(left)
+            rates.append(2 * size**3 / (time.perf_counter() - start))
     return max(rates)
 
 
@@ -106,7 +109,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", help="a folder from `surfrl collect`; by default it explores")
     parser.add_argument("--batches", type=int, default=5)
-    arguments, config = parser.parse_args(), load_config(RECIPE, [])
+    parser.add_argument("settings", nargs="*", help="such as model.dtype=float32")
+    arguments = parser.parse_args()
+    config = load_config(RECIPE, arguments.settings)
+    reuse_buffers()  # as every service does
     student = Student(config)
     with tempfile.TemporaryDirectory() as scratch:
         if not (folder := arguments.episodes):

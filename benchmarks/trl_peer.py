@@ -27,6 +27,7 @@ from surfrl.models.processor import Processor
 
 config, micro_batch = load_config(sys.argv[1]), int(sys.argv[2])
 ours, loop = Processor(config.model), asyncio.new_event_loop()
+ours.grammars.prepare()
 rollout, folder = config.rollout, config.run.dir
 torch.set_num_threads(psutil.cpu_count(logical=False))
 

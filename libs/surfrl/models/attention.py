@@ -64,7 +64,7 @@ class Forest:
     def banded(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Each block of queries meets only the keys that one of them sees."""
         outputs = []
-        for queries, (seen, mask) in zip(query.split(_BLOCK, 2), self._bands, strict=True):
+        for queries, (_, seen, mask) in zip(query.split(_BLOCK, 2), self.bands, strict=True):
             keys, values = key.index_select(2, seen), value.index_select(2, seen)
             outputs.append(
                 scaled_dot_product_attention(
@@ -105,12 +105,14 @@ class Forest:
         return (index <= index[:, None]) & (index[:, None] < self._ends)
 
     @functools.cached_property
-    def _bands(self) -> list[tuple[Tensor, Tensor]]:
-        """For each block of queries: the keys that it needs, and its mask over them."""
+    def bands(self) -> list[tuple[slice, Tensor, Tensor]]:
+        """For each block of queries: its rows, the keys that it needs, and its mask over them."""
         index, bands = torch.arange(len(self._ends), device=self._ends.device), []
-        for queries in index[:, None].split(_BLOCK):
-            seen = index[(index <= queries[-1]) & (self._ends > queries[0])]
-            bands.append((seen, (seen <= queries) & (queries < self._ends[seen])))
+        for start in range(0, len(index), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            queries = index[rows, None]
+            seen = index[(index <= queries[-1]) & (self._ends > start)]
+            bands.append((rows, seen, (seen <= queries) & (queries < self._ends[seen])))
         return bands
 
     @functools.cached_property

@@ -37,8 +37,11 @@ def next_logprobs(
     else:
         if len(limited) == len(masks) and max(map(len, limited)) < size // 4:
             columns = np.unique(np.concatenate(limited))
-            head = head[torch.from_numpy(columns).to(head.device)]
-        logits = (outputs.to(head.dtype) @ head.T).float()
+            # In bfloat16 a logit would move in steps of up to 0.125.
+            with torch.autocast(head.device.type, enabled=False):
+                logits = outputs.float() @ head[torch.from_numpy(columns).to(head.device)].float().T
+        else:
+            logits = (outputs.to(head.dtype) @ head.T).float()
     logits = logits / torch.tensor(temperatures, device=logits.device)[:, None]
     if limited:
         forbidden = np.zeros(logits.shape, bool)

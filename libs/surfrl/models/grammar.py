@@ -38,6 +38,10 @@ class Grammars:
         self._source, self._size = tokenizer, vocabulary_size
         self._compiled = functools.lru_cache(256)(self._compile)
 
+    def prepare(self) -> None:
+        """Indexes the vocabulary now. It takes about a second, and would hold up the first reply."""
+        self.start(".")
+
     def start(self, pattern: str) -> Cursor:
         """The start of a reply that must match `pattern`; the empty pattern allows anything."""
         return Cursor(self._compiled(pattern).deep_copy() if pattern else None)

@@ -15,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 
 from surfrl.errors import InputError
 from surfrl.models import attention
+from surfrl.models.cpu.llama import Llama, is_llama
+from surfrl.models.cpu.products import lay_out, worth_copying
 from surfrl.models.processor import Processor
 from surfrl.models.tokens import Picture, Tokens
 
@@ -43,6 +45,9 @@ class Policy(nn.Module):
         self.held_features: dict[str, Tensor] = {}  # by digest, for as long as a caller needs them
         # A batch makes features depend on their company, and on one CPU thread it is no faster.
         self.batch_images = device.type != "cpu"
+        self.learns = False  # whether there will be backward passes
+        self.needs_modules = False  # whether the layers have hooks, or are compiled
+        self._llama: Llama | None = None
         self.reused_images = 0  # how often features came from a cache
         self._recent: LRUCache[str, Tensor] = LRUCache(_FEATURE_CACHE_BYTES, lambda f: f.nbytes)
 
@@ -73,6 +78,8 @@ class Policy(nn.Module):
         features = self._visual_rows(tokens, embeddings)
         embeddings = embeddings.masked_scatter(visual[:, None], features[:, 0])
         positions = torch.from_numpy(tokens.positions).to(self.device)
+        if self._llama and (self.learns or not torch.is_grad_enabled()):
+            return self._llama(embeddings, positions[:1], layout)
         inputs = self.processor.family.decoder_inputs(positions, visual, features[:, 1:])
         output = self.decoder(
             inputs_embeds=embeddings[None], use_cache=False, layout=layout, **inputs
@@ -123,6 +130,16 @@ class Policy(nn.Module):
                 if features.nbytes <= _FEATURE_CACHE_BYTES:
                     self._recent[picture.digest] = found[picture.digest]
         return [found[each.digest] for each in pictures]
+
+    @torch.no_grad()
+    def base_loaded(self) -> None:
+        self.forget_images()
+        frozen = self.processor.settings.lora_rank and not self.needs_modules
+        if frozen and self.packed and is_llama(self.decoder) and worth_copying(self.model):
+            self._llama = None  # its memory goes first
+            self._llama = Llama(self.decoder, self.learns)
+            done = {*self.decoder.modules(), self.model.get_output_embeddings()}
+            lay_out(each for each in self.model.modules() if each not in done)
 
     def weights_changed(self) -> None:
         if self.processor.settings.train_vision:

@@ -47,7 +47,7 @@ def load_base(policy: Policy, seed: int = 0) -> None:
         allocate(policy, policy.device)
     _load_checkpoint(base_tensors(policy), policy.processor)
     reset_adapters(policy, seed)
-    policy.forget_images()
+    policy.base_loaded()
 
 
 def reset_adapters(policy: Policy, seed: int) -> None:

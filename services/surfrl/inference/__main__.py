@@ -21,6 +21,8 @@ async def open_service(config: Config) -> AsyncIterator[Service]:
     store = Store(config.services.store_address(), config.rpc)
     hardware.pin_threads(config.inference.threads, config.inference.replicas)
     processor = Processor(config.model)
+    if config.agent.grammar:
+        processor.grammars.prepare()
     engine = make_engine(config, processor)
     with scratch_folder("inference") as scratch:
         relay = Relay(store, config.rpc, scratch)

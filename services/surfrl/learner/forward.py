@@ -40,7 +40,10 @@ class Forward(nn.Module):
         self.policy = Policy(processor, ranks.device, held, self.dtype)
         self.shape = shape_of(processor.config.to_dict()) if self.policy.packed else None
         self.trained_tokens, self.flops = 0, 0.0  # on this rank, so far
-        if settings.compile == "always" or (settings.compile, ranks.device.type) == ("gpu", "cuda"):
+        compiled = settings.compile in ("always", "gpu" if ranks.device.type == "cuda" else None)
+        self.policy.learns = True
+        self.policy.needs_modules = compiled or self._sharded or settings.activation_checkpointing
+        if compiled:
             self._compile_layers()
         if settings.activation_checkpointing:
             self._recompute_layers()

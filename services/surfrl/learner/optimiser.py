@@ -75,6 +75,8 @@ class Optimiser:
         self.unread.wait()
         self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
+        # The fused step does not count as a write, and copies of the adapters go by that count.
+        torch.autograd.graph.increment_version(self._trained.values())
         self._forward.policy.weights_changed()
 
     @torch.no_grad()

@@ -51,6 +51,8 @@ class Trainer:
     def __init__(self, config: Config, ranks: Ranks, shards: Shards, scratch: Path) -> None:
         self._config, self._ranks, self._shards, self._scratch = config, ranks, shards, scratch
         self._processor = Processor(config.model)
+        if config.agent.grammar:
+            self._processor.grammars.prepare()
         self._pictures = Pictures(shards.store, self._processor)
         self._forward = Forward(config.learner, self._processor, ranks)
         self._run: _Run | None = None

@@ -1,0 +1,1 @@
+"""Faster passes for small models with frozen weights, on x86 CPUs."""
