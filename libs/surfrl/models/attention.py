@@ -64,7 +64,7 @@ class Forest:
     def banded(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Each block of queries meets only the keys that one of them sees."""
         outputs = []
-        for queries, (_, seen, mask) in zip(query.split(_BLOCK, 2), self.bands, strict=True):
+        for queries, (_, seen, mask) in zip(query.split(_BLOCK, 2), self._bands, strict=True):
             keys, values = key.index_select(2, seen), value.index_select(2, seen)
             outputs.append(
                 scaled_dot_product_attention(
@@ -99,21 +99,24 @@ class Forest:
         )
         return output.transpose(0, 1)[None]
 
+    def bands(self, height: int) -> list[tuple[slice, Tensor, Tensor]]:
+        """For each so many queries: their rows, the keys that they need, and their mask."""
+        index, bands = torch.arange(len(self._ends), device=self._ends.device), []
+        for start in range(0, len(index), height):
+            rows = slice(start, start + height)
+            queries = index[rows, None]
+            seen = index[(index <= queries[-1]) & (self._ends > start)]
+            bands.append((rows, seen, (seen <= queries) & (queries < self._ends[seen])))
+        return bands
+
     @functools.cached_property
     def _mask(self) -> Tensor:
         index = torch.arange(len(self._ends), device=self._ends.device)
         return (index <= index[:, None]) & (index[:, None] < self._ends)
 
     @functools.cached_property
-    def bands(self) -> list[tuple[slice, Tensor, Tensor]]:
-        """For each block of queries: its rows, the keys that it needs, and its mask over them."""
-        index, bands = torch.arange(len(self._ends), device=self._ends.device), []
-        for start in range(0, len(index), _BLOCK):
-            rows = slice(start, start + _BLOCK)
-            queries = index[rows, None]
-            seen = index[(index <= queries[-1]) & (self._ends > start)]
-            bands.append((rows, seen, (seen <= queries) & (queries < self._ends[seen])))
-        return bands
+    def _bands(self) -> list[tuple[slice, Tensor, Tensor]]:
+        return self.bands(_BLOCK)
 
     @functools.cached_property
     def _blocks(self) -> Any:

@@ -35,7 +35,7 @@ def next_logprobs(
     if head is None:
         logits = outputs.float()
     else:
-        if len(limited) == len(masks) and max(map(len, limited)) < size // 4:
+        if all(_few(mask, head) for mask in masks):
             columns = np.unique(np.concatenate(limited))
             # In bfloat16 a logit would move in steps of up to 0.125.
             with torch.autocast(head.device.type, enabled=False):
@@ -63,17 +63,23 @@ def score_chosen(
 ) -> Scores:
     """Scores the chosen ids, without ever holding all N rows of logits."""
 
-    def rows(states: Tensor, weight: Tensor | None, span: slice) -> tuple[Tensor, Tensor]:
-        logprobs, columns = next_logprobs(states, weight, temperatures[span], masks[span])
-        places = torch.from_numpy(columns.searchsorted(np.asarray(chosen[span])))
+    def rows(states: Tensor, weight: Tensor | None, own: list[int]) -> tuple[Tensor, Tensor]:
+        logprobs, columns = next_logprobs(
+            states, weight, [temperatures[n] for n in own], [masks[n] for n in own]
+        )
+        places = torch.from_numpy(columns.searchsorted([chosen[n] for n in own]))
         picked = logprobs.gather(1, places.to(logprobs.device)[:, None])[:, 0]
         return picked, _entropies(logprobs if train_entropy else logprobs.detach())
 
-    if len(outputs) <= _ROWS_AT_ONCE:
-        return Scores(*rows(outputs, head, slice(None)))
-    spans = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(outputs), _ROWS_AT_ONCE)]
-    parts = [checkpoint(rows, outputs[span], head, span, use_reentrant=False) for span in spans]
-    return Scores(torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts]))
+    # Rows with few options go apart, so that they get no logits for the whole vocabulary.
+    kinds = [[n for n, m in enumerate(masks) if _few(m, head) == few] for few in (True, False)]
+    spans = [own[n : n + _ROWS_AT_ONCE] for own in kinds for n in range(0, len(own), _ROWS_AT_ONCE)]
+    if len(outputs) > _ROWS_AT_ONCE:
+        parts = [checkpoint(rows, outputs[own], head, own, use_reentrant=False) for own in spans]
+    else:
+        parts = [rows(outputs[own], head, own) for own in spans]
+    places = np.argsort(kinds[0] + kinds[1])
+    return Scores(*(torch.cat(each)[places] for each in zip(*parts, strict=True)))
 
 
 def likeliest(logprobs: NDArray[np.float32], top_k: int, top_p: float) -> Ints:
@@ -86,6 +92,10 @@ def likeliest(logprobs: NDArray[np.float32], top_k: int, top_p: float) -> Ints:
         cumulative = np.exp(logprobs[best].astype(np.float64)).cumsum()
         best = best[: cumulative.searchsorted(top_p * cumulative[-1]) + 1]
     return np.sort(best)
+
+
+def _few(mask: Allowed, head: Tensor | None) -> bool:
+    return mask is not None and head is not None and len(mask) < len(head) // 4
 
 
 def _entropies(logprobs: Tensor) -> Tensor:

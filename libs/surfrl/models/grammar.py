@@ -39,7 +39,7 @@ class Grammars:
         self._compiled = functools.lru_cache(256)(self._compile)
 
     def prepare(self) -> None:
-        """Indexes the vocabulary now. It takes about a second, and would hold up the first reply."""
+        """Indexes the vocabulary now. That second or so would hold up the first reply."""
         self.start(".")
 
     def start(self, pattern: str) -> Cursor:

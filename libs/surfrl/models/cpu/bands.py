@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from surfrl.models.attention import Forest
 
+_HEIGHT = 96  # queries; fewer meet fewer keys that they do not see, but take more calls
 _KEPT_KEYS = 512  # a band with more computes its weights again, so that memory stays linear
 _KEYS_STEP = 16  # oneDNN compiles a kernel for each new shape, so the bands get few shapes
 
@@ -23,7 +24,7 @@ class Bands:
 
     def __init__(self, forest: Forest) -> None:
         self._bands = []
-        for rows, seen, sees in forest.bands:
+        for rows, seen, sees in forest.bands(_HEIGHT):
             spare = (0, -len(seen) % _KEYS_STEP)
             mask = torch.where(pad(sees, spare), 0.0, -torch.inf)
             self._bands.append((rows, pad(seen, spare), mask[:, None]))

@@ -4,7 +4,7 @@ Under autograd, a small model on a CPU spends more time on passes over memory th
 Here they are few and in place. The stream between the layers stays in float32.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,150 +21,158 @@ def is_llama(decoder: Any) -> bool:
     return config.hidden_act == "silu" and not (config.attention_bias or config.mlp_bias)
 
 
+class _Place(NamedTuple):
+    """Where a pass's tokens are, and so whom they see."""
+
+    key_turns: Tensor  # [T, head size / 2], complex
+    query_turns: Tensor  # [T, 1, head size / 2], times the scale of the scores
+    attention: Bands | Layout
+
+
 class Llama:
-    """It copies the decoder's frozen weights, and follows its adapters."""
+    """It copies the decoder's frozen weights, a second time if it `learns`, and follows the
+    adapters as they change."""
 
     @torch.no_grad()
     def __init__(self, decoder: Any, learns: bool) -> None:
-        self._decoder = decoder
-        self._layers = [_Layer(layer, decoder.config, learns) for layer in decoder.layers]
-        self._trained = [tensor for layer in self._layers for tensor in layer.trained]
-
-    def __call__(self, embeddings: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        """The last hidden states [T, hidden] in float32, for positions [1, T]."""
-        with torch.autocast("cpu", enabled=False):
-            stream = embeddings.float()
-            cos, sin = (
-                each[0].chunk(2, -1)[0] for each in self._decoder.rotary_emb(stream, positions)
+        self._decoder, self._scale = decoder, decoder.layers[0].self_attn.scaling
+        self._blocks = [
+            _Block(branch, decoder.config.rms_norm_eps, decoder.embed_tokens.weight.dtype)
+            for layer in decoder.layers
+            for branch in (
+                _Attention(layer.self_attn, layer.input_layernorm.weight, learns),
+                _Mlp(layer.mlp, layer.post_attention_layernorm.weight, learns),
             )
-            turns = torch.complex(cos, sin)
-            attention = Bands(layout) if isinstance(layout, Forest) else layout
-            if torch.is_grad_enabled():
-                stream = _Stack.apply(stream, self._layers, turns, attention, *self._trained)  # type: ignore[no-untyped-call]
-            else:
-                for layer in self._layers:
-                    stream, _ = layer.forward(stream, turns, attention)
-            hidden: Tensor = self._decoder.norm(stream)
-        return hidden
+        ]
+        self._trained = [tensor for block in self._blocks for tensor in block.branch.trained]
+
+    @torch.autocast("cpu", enabled=False)
+    def __call__(self, embeddings: Tensor, positions: Tensor, layout: Layout) -> Any:
+        """The last hidden states [T, hidden] in float32, for positions [1, T]."""
+        stream = embeddings.float()
+        cos, sin = (each[0].chunk(2, 1)[0] for each in self._decoder.rotary_emb(stream, positions))
+        turns = torch.complex(cos, sin)
+        attention = Bands(layout) if isinstance(layout, Forest) else layout
+        place = _Place(turns, self._scale * turns[:, None], attention)
+        if torch.is_grad_enabled():
+            stream = _Stack.apply(stream, self._blocks, place, *self._trained)  # type: ignore[no-untyped-call]
+        else:
+            for block in self._blocks:
+                stream, _ = block.forward(stream, place)
+        return self._decoder.norm(stream)
 
 
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        stream: Tensor,
-        layers: list["_Layer"],
-        turns: Tensor,
-        bands: Bands,
-        *trained: Tensor,
+        ctx: Any, stream: Tensor, blocks: list["_Block"], place: _Place, *trained: Tensor
     ) -> Tensor:
-        ctx.passed, ctx.turns, ctx.bands = [], turns, bands
-        for layer in layers:
-            stream, kept = layer.forward(stream, turns, bands)
-            ctx.passed.append((layer, kept))
+        ctx.passed, ctx.place = [], place
+        for block in blocks:
+            stream, kept = block.forward(stream, place)
+            ctx.passed.append((block, kept))
         return stream
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, back = gradient.clone(), ctx.turns.conj_physical()
+        gradient = gradient.clone()
         to_trained: list[Tensor] = []
         while ctx.passed:
-            layer, kept = ctx.passed.pop()
-            to_trained[:0] = layer.backward(gradient, back, ctx.bands, kept)
-        return gradient, None, None, None, *to_trained
+            block, kept = ctx.passed.pop()
+            to_trained[:0] = block.backward(gradient, ctx.place, kept)
+        return gradient, None, None, *to_trained
 
 
-class _Layer:
-    def __init__(self, layer: Any, config: Any, learns: bool) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        self._index, self._scale, self._epsilon = (
-            attention.layer_idx,
-            attention.scaling,
-            config.rms_norm_eps,
-        )
-        self._heads, self._size = config.num_key_value_heads, attention.head_dim
-        self._group, self._dtype = attention.num_key_value_groups, mlp.up_proj.weight.dtype
-        self._widths = [self._heads * self._size * count for count in (self._group, 1, 1)]
-        # The two numbers that a position turns together become neighbours: one complex number.
-        turned, values = torch.arange(sum(self._widths)).split(
-            [sum(self._widths[:2]), self._widths[2]]
-        )
-        order = torch.cat([turned.view(-1, 2, self._size // 2).mT.flatten(), values])
-        self._qkv = Projection(
-            [attention.q_proj, attention.k_proj, attention.v_proj],
-            learns,
-            layer.input_layernorm.weight,
-            order,
-        )
-        self._out = Projection([attention.o_proj], learns)
-        self._widen = Projection(
-            [mlp.gate_proj, mlp.up_proj], learns, layer.post_attention_layernorm.weight
-        )
-        self._narrow = Projection([mlp.down_proj], learns)
-        self.trained = [
-            t for each in (self._qkv, self._out, self._widen, self._narrow) for t in each.trained
-        ]
+class _Block:
+    """Half a layer: it adds a branch's output to the stream, of which the branch reads the RMSNorm.
 
-    def forward(
-        self, stream: Tensor, turns: Tensor, attention: Bands | Layout
-    ) -> tuple[Tensor, Any]:
-        normal, first_norm = self._normalise(stream)
-        fused, qkv = self._qkv.forward(normal)
-        mixed, attended = self._attend(fused, turns, attention)
-        added, out = self._out.forward(mixed)
-        stream = added.float().add_(stream)
-        normal, second_norm = self._normalise(stream)
-        wide, widen = self._widen.forward(normal)
-        gate, up = wide.chunk(2, 1)
-        opened = torch.nn.functional.silu(gate)
-        added, narrow = self._narrow.forward(opened * up)
-        kept = first_norm, qkv, attended, out, second_norm, widen, gate, up, opened, narrow
-        return added.float().add_(stream), kept
+    The norm's gain is in the branch's first products.
+    """
 
-    def backward(self, gradient: Tensor, back: Tensor, bands: Bands, kept: Any) -> list[Tensor]:
-        """Turns the output's gradient into the input's, in place, and gives those of `trained`."""
-        first_norm, qkv, attended, out, second_norm, widen, gate, up, opened, narrow = kept
-        to_gated, of_narrow = self._narrow.backward(gradient.to(self._dtype), narrow)
-        to_wide = to_gated.new_empty(len(gate), 2 * gate.shape[1])
-        to_gate, to_up = to_wide.chunk(2, 1)
-        torch.mul(to_gated, opened, out=to_up)
-        torch.ops.aten.silu_backward.grad_input(to_gated.mul_(up), gate, grad_input=to_gate)
-        to_normal, of_widen = self._widen.backward(to_wide, widen)
-        _add_through_norm(gradient, to_normal, *second_norm)
-        to_mixed, of_out = self._out.backward(gradient.to(self._dtype), out)
-        to_query, to_key, to_value = bands.backward(to_mixed, attended)
-        _turn(to_query, self._scale * back[:, None])
-        _turn(to_key, back)
-        to_fused = to_mixed.new_empty(len(gate), sum(self._widths))
-        for place, own in zip(self._by_head(to_fused), (to_query, to_key, to_value), strict=True):
-            place.copy_(own)
-        to_normal, of_qkv = self._qkv.backward(to_fused, qkv)
-        _add_through_norm(gradient, to_normal, *first_norm)
-        return [*of_qkv, *of_out, *of_widen, *of_narrow]
+    def __init__(self, branch: "_Attention | _Mlp", epsilon: float, dtype: torch.dtype) -> None:
+        self.branch, self._epsilon, self._dtype = branch, epsilon, dtype
 
-    def _normalise(self, stream: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """RMSNorm, but for its gain, which is in the projection that follows."""
+    def forward(self, stream: Tensor, place: _Place) -> tuple[Tensor, Any]:
+        """[T, hidden], and what `backward` needs."""
         lengths = torch.linalg.vector_norm(stream, dim=1, keepdim=True)
         factors = lengths.square_().div_(stream.shape[1]).add_(self._epsilon).rsqrt_()
         normal = stream * factors
-        return normal.to(self._dtype), (normal, factors)
+        added, kept = self.branch.forward(normal.to(self._dtype), place)
+        return added.float().add_(stream), (normal, factors, kept)
 
-    def _attend(
-        self, fused: Tensor, turns: Tensor, attention: Bands | Layout
-    ) -> tuple[Tensor, Any]:
+    def backward(self, gradient: Tensor, place: _Place, kept: Any) -> list[Tensor]:
+        """Turns the output's gradient into the input's, in place, and gives the adapters'."""
+        normal, factors, own = kept
+        to_normal, to_trained = self.branch.backward(gradient.to(self._dtype), place, own)
+        to_normal = to_normal.float()
+        along = torch.linalg.vecdot(to_normal, normal)[:, None]
+        gradient.addcmul_(to_normal.addcmul_(normal, along, value=-1 / normal.shape[1]), factors)
+        return to_trained
+
+
+class _Mlp:
+    def __init__(self, mlp: Any, gain: Tensor, learns: bool) -> None:
+        self._gate = Projection([mlp.gate_proj], learns, gain)
+        self._up = Projection([mlp.up_proj], learns, gain)
+        self._down = Projection([mlp.down_proj], learns)
+        self.trained = self._gate.trained + self._up.trained + self._down.trained
+
+    def forward(self, rows: Tensor, place: _Place) -> tuple[Tensor, Any]:
+        gate, in_gate = self._gate.forward(rows)
+        opened = torch.nn.functional.silu(gate)
+        up, in_up = self._up.forward(rows)
+        outputs, in_down = self._down.forward(opened * up)
+        return outputs, (gate, opened, up, in_gate, in_up, in_down)
+
+    def backward(self, gradient: Tensor, place: _Place, kept: Any) -> tuple[Tensor, list[Tensor]]:
+        gate, opened, up, in_gate, in_up, in_down = kept
+        to_product, of_down = self._down.backward(gradient, in_down)
+        through_up, of_up = self._up.backward(opened.mul_(to_product), in_up)
+        torch.ops.aten.silu_backward.grad_input(up.mul_(to_product), gate, grad_input=up)
+        through_gate, of_gate = self._gate.backward(up, in_gate)
+        return through_gate.add_(through_up), of_gate + of_up + of_down
+
+
+class _Attention:
+    def __init__(self, attention: Any, gain: Tensor, learns: bool) -> None:
+        self._layer, self._size = attention.layer_idx, attention.head_dim
+        self._heads = attention.config.num_key_value_heads
+        layers = attention.q_proj, attention.k_proj, attention.v_proj
+        self._widths = [layer.out_features for layer in layers]
+        # The two numbers that a position turns together become neighbours: one complex number.
+        order, turned = torch.arange(sum(self._widths)), sum(self._widths[:2])
+        order[:turned] = torch.arange(turned).view(-1, 2, self._size // 2).mT.flatten()
+        self._qkv = Projection(layers, learns, gain, order)
+        self._out = Projection([attention.o_proj], learns)
+        self.trained = self._qkv.trained + self._out.trained
+
+    def forward(self, rows: Tensor, place: _Place) -> tuple[Tensor, Any]:
+        fused, in_qkv = self._qkv.forward(rows)
         query, key, value = self._by_head(fused)
-        query, key = (
-            each.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-            for each in (query, key)
-        )
-        _turn(query, self._scale * turns[:, None])
-        _turn(key, turns)
-        if isinstance(attention, Bands):
-            mixed, kept = attention.forward(query, key, value.contiguous())
-            return mixed.flatten(1), kept
-        query = query.transpose(1, 2).flatten(0, 1)
-        mixed = attention.attend(self._index, query[None], key[None], value[None], 1.0)
-        return mixed[0].transpose(0, 1).flatten(1), None
+        query, key = (torch.empty(each.shape).copy_(each) for each in (query, key))
+        _turn(query, place.query_turns)
+        _turn(key, place.key_turns)
+        if isinstance(place.attention, Bands):
+            mixed, attended = place.attention.forward(query, key, value.contiguous())
+        else:
+            query, attended = query.transpose(1, 2).flatten(0, 1), None
+            mixed = place.attention.attend(self._layer, query[None], key[None], value[None], 1.0)
+            mixed = mixed[0].transpose(0, 1)
+        outputs, in_out = self._out.forward(mixed.flatten(1))
+        return outputs, (in_qkv, attended, in_out)
+
+    def backward(self, gradient: Tensor, place: _Place, kept: Any) -> tuple[Tensor, list[Tensor]]:
+        assert isinstance(place.attention, Bands)
+        in_qkv, attended, in_out = kept
+        to_mixed, of_out = self._out.backward(gradient, in_out)
+        parts = place.attention.backward(to_mixed, attended)
+        _turn(parts[0], place.query_turns.conj())
+        _turn(parts[1], place.key_turns.conj())
+        to_fused = gradient.new_empty(len(gradient), sum(self._widths))
+        for view, part in zip(self._by_head(to_fused), parts, strict=True):
+            view.copy_(part)
+        to_rows, of_qkv = self._qkv.backward(to_fused, in_qkv)
+        return to_rows, of_qkv + of_out
 
     def _by_head(self, fused: Tensor) -> list[Tensor]:
         """Views of the queries, keys and values, in the shapes that `Bands` takes."""
@@ -177,9 +185,3 @@ class _Layer:
 
 def _turn(pairs: Tensor, turns: Tensor) -> None:
     torch.view_as_complex(pairs.unflatten(-1, (-1, 2))).mul_(turns)
-
-
-def _add_through_norm(gradient: Tensor, to_normal: Tensor, normal: Tensor, factors: Tensor) -> None:
-    to_normal = to_normal.float()
-    along = torch.linalg.vecdot(to_normal, normal)[:, None]
-    gradient.addcmul_(to_normal.addcmul_(normal, along, value=-1 / normal.shape[1]), factors)
