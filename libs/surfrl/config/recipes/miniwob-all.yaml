@@ -54,5 +54,5 @@ rollout: {group_size: 4, groups_per_step: 6, oversampling: 3, max_staleness: 1, 
 eval: {episodes: 625, seed: 1, temperature: 0, before: false, every: 170, validation_episodes: 125}
 algorithm: {name: gigpo}
 optimizer: {learning_rate: 5e-5, schedule: cosine, warmup_steps: 3, max_grad_norm: 0.1}
-learner: {micro_batch_tokens: 640, probe_tokens: 8, save_every: 10}
+learner: {probe_tokens: 8, save_every: 10}
 browsers: {pages: 8}

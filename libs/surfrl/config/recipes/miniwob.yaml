@@ -14,5 +14,5 @@ rollout: {group_size: 8, groups_per_step: 4, oversampling: 3, max_staleness: 1, 
 eval: {episodes: 200, seed: 1}
 # Batches this small are noisy: without the decay and the tight clip, success swings late in a run.
 optimizer: {learning_rate: 4e-4, schedule: cosine, max_grad_norm: 0.1}
-learner: {micro_batch_tokens: 384, probe_tokens: 8, save_every: 3}
+learner: {probe_tokens: 8, save_every: 3}
 browsers: {pages: 8}

@@ -46,20 +46,21 @@ class Llama:
         ]
         self._trained = [tensor for block in self._blocks for tensor in block.branch.trained]
 
-    @torch.autocast("cpu", enabled=False)
-    def __call__(self, embeddings: Tensor, positions: Tensor, layout: Layout) -> Any:
+    def __call__(self, embeddings: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The last hidden states [T, hidden] in float32, for positions [1, T]."""
         stream = embeddings.float()
         cos, sin = (each[0].chunk(2, 1)[0] for each in self._decoder.rotary_emb(stream, positions))
         turns = torch.complex(cos, sin)
         attention = Bands(layout) if isinstance(layout, Forest) else layout
         place = _Place(turns, self._scale * turns[:, None], attention)
-        if torch.is_grad_enabled():
-            stream = _Stack.apply(stream, self._blocks, place, *self._trained)  # type: ignore[no-untyped-call]
-        else:
-            for block in self._blocks:
-                stream, _ = block.forward(stream, place)
-        return self._decoder.norm(stream)
+        with torch.autocast("cpu", enabled=False):
+            if torch.is_grad_enabled():
+                stream = _Stack.apply(stream, self._blocks, place, *self._trained)  # type: ignore[no-untyped-call]
+            else:
+                for block in self._blocks:
+                    stream, _ = block.forward(stream, place)
+        hidden: Tensor = self._decoder.norm(stream)
+        return hidden
 
 
 class _Stack(torch.autograd.Function):
