@@ -114,6 +114,7 @@ def main():
     config = load_config(RECIPE, arguments.settings)
     reuse_buffers()  # as every service does
     student = Student(config)
+    student.forward.policy.batch_images = True
     with tempfile.TemporaryDirectory() as scratch:
         if not (folder := arguments.episodes):
             folder = f"{scratch}/explored"
@@ -125,7 +126,6 @@ def main():
     batches = [episodes[n * size : (n + 1) * size] for n in range(1 + arguments.batches)]
     for threads in (2, 1):  # as in cloning, and as in reinforcement learning
         torch.set_num_threads(threads)
-        student.forward.policy.batch_images = threads > 1
         peak = matrix_peak(student.forward.dtype)
         report("learner", list(learner_rates(config, student, batches, pictures)), peak)
     report("engine", asyncio.run(engine_rates(config, student, batches, pictures)), peak)

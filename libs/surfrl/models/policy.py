@@ -43,7 +43,7 @@ class Policy(nn.Module):
         self.model: Any = self._build(dtype, compute_dtype or dtype)
         self._choose_trained()
         self.held_features: dict[str, Tensor] = {}  # by digest, for as long as a caller needs them
-        # A batch makes features depend on their company, and on one CPU thread it is no faster.
+        # A batch is faster, but the last bits of features may then depend on their company.
         self.batch_images = device.type != "cpu"
         self.learns = False  # whether there will be backward passes
         self.needs_modules = False  # whether the layers have hooks, or are compiled

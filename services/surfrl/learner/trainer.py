@@ -103,8 +103,7 @@ class Trainer:
         began, settings = time.monotonic(), run.config.learner
         hardware.pin_threads(settings.threads, settings.ranks, alone=step <= run.cloning_steps)
         if self._ranks.device.type == "cpu":
-            several = torch.get_num_threads() > 1
-            self._forward.policy.batch_images = several and not run.config.run.deterministic
+            self._forward.policy.batch_images = not run.config.run.deterministic
         pictures, damaged = self._fetch_pictures(request)
         batch, fresh = self._ranks.together(lambda: self._prepare(request, run, pictures))
         self._run = None  # if anything fails from here on, the weights are no version

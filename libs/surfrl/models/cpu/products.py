@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 _WIDE = 256  # a narrower model has little to gain, and keeps transformers' rounding
 _MAX_BYTES = 1.5 * 2**30  # of a model; the engine copies it once, and the learner twice
+_SIGLIP_MLPS, _TANH_GELU = ("Idefics3VisionMLP", "SmolVLMVisionMLP"), "gelu_pytorch_tanh"
 _TYPICAL_ROWS = 256  # of the inputs; the layout is chosen for this many, and serves any number
 
 
@@ -18,9 +19,10 @@ class Matrix:
     def __init__(self, weight: Tensor) -> None:
         self._laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
 
-    def __call__(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+    def __call__(self, rows: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
         product = torch.ops.mkldnn._linear_pointwise.default
-        outputs: Tensor = product(rows, self._laid_out, bias, "none", [], "")
+        then = ("gelu", [], "tanh") if gelu else ("none", [], "")
+        outputs: Tensor = product(rows, self._laid_out, bias, *then)
         return outputs
 
 
@@ -113,8 +115,15 @@ def worth_copying(model: Any) -> bool:
     return bool(usable and native[model.dtype] and wide and small)
 
 
-def lay_out(modules: Iterable[nn.Module]) -> None:
+def lay_out(modules: Iterable[Any]) -> None:
     """The frozen linear layers among these, through which no gradient may have to pass."""
     for module in modules:
         if type(module) is nn.Linear and not module.weight.requires_grad:
             module.forward = functools.partial(Matrix(module.weight), bias=module.bias)  # type: ignore[method-assign]
+        elif type(module).__name__ in _SIGLIP_MLPS and module.config.hidden_act == _TANH_GELU:
+            module.forward = functools.partial(_mlp, module)
+
+
+def _mlp(module: Any, rows: Tensor) -> Any:
+    """With the activation inside the first product."""
+    return module.fc2(module.fc1(rows, gelu=True))

@@ -87,6 +87,7 @@ class EmbeddedEngine:
         # Sums in a batch or after a cached prefix differ in their last bits from sums alone. On
         # the plain path, a model may keep some of a sequence's state in itself.
         self._alone = deterministic or not self.policy.packed
+        self.policy.batch_images |= not deterministic
         cache = 0 if self._alone else settings.cache_mib * 2**20
         self.batcher = Batcher(self.policy, settings.batch_tokens, cache)
         self._thread = ThreadPoolExecutor(1, "engine")
