@@ -21,8 +21,8 @@ class Matrix:
 
     def __call__(self, rows: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
         product = torch.ops.mkldnn._linear_pointwise.default
-        then = ("gelu", [], "tanh") if gelu else ("none", [], "")
-        outputs: Tensor = product(rows, self._laid_out, bias, *then)
+        then, kind = ("gelu", "tanh") if gelu else ("none", "")
+        outputs: Tensor = product(rows, self._laid_out, bias, then, [], kind)
         return outputs
 
 
