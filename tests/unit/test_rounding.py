@@ -9,7 +9,8 @@ from surfrl.learner.trainer import check_gap
 from surfrl.learner.versions import score_probes
 from surfrl.models.probes import PROBE_NAMES, SPARE_ENDINGS, probe_prompt
 from surfrl.v1.learner_pb2 import TrainStepResponse
-from tests.learning import Student, start_engine, tiny_config
+from tests.learning import Student, sample, start_engine, tiny_config
+from tests.models import prompt_of
 
 CONFIG, LENGTH = tiny_config("model.dtype=bfloat16"), 24
 ENDINGS = ("", *SPARE_ENDINGS)
@@ -65,3 +66,21 @@ def test_one_rounded_logit_stops_no_run_but_a_real_gap_does(gap, tokens, dtype):
     check_gap(TrainStepResponse(logprob_gap=0.125, compared_tokens=1), 0.1, torch.bfloat16)
     with pytest.raises(RunError, match="disagree"):
         check_gap(TrainStepResponse(logprob_gap=gap, compared_tokens=tokens), 0.1, dtype)
+
+
+async def test_a_groups_repeats_of_one_rounding_stop_no_run_but_as_many_different_gaps_do():
+    student, engine = Student(CONFIG), await start_engine(CONFIG)
+    prompt = prompt_of(student.processor, "Go")
+    samples = [await sample(engine, prompt, seed, max_tokens=1) for seed in range(16)]
+    await engine.close()
+    for each in samples:
+        each.logprobs[0] -= 0.5
+
+    def check(own):
+        result = student.updater.step(1, [student.minibatch(own, [0] * len(own), [prompt])])
+        check_gap(result, 0.1, torch.bfloat16)
+        return result.compared_tokens
+
+    assert check(samples[:1] * 16) == 1
+    with pytest.raises(RunError, match=r"disagree by 0\.[45]"):
+        check(samples)

@@ -78,9 +78,10 @@ class Policy(nn.Module):
         features = self._visual_rows(tokens, embeddings)
         embeddings = embeddings.masked_scatter(visual[:, None], features[:, 0])
         positions = torch.from_numpy(tokens.positions).to(self.device)
-        if self._llama and (self.learns or not torch.is_grad_enabled()):
-            return self._llama(embeddings, positions[:1], layout)
         inputs = self.processor.family.decoder_inputs(positions, visual, features[:, 1:])
+        fits = inputs.keys() == {"position_ids"} and (self.learns or not torch.is_grad_enabled())
+        if self._llama and fits:
+            return self._llama(embeddings, inputs["position_ids"], layout)
         output = self.decoder(
             inputs_embeds=embeddings[None], use_cache=False, layout=layout, **inputs
         )
@@ -133,6 +134,7 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def base_loaded(self) -> None:
+        """Makes anew all that was derived from the frozen weights."""
         self.forget_images()
         frozen = self.processor.settings.lora_rank and not self.needs_modules
         if frozen and self.packed and is_llama(self.decoder) and worth_copying(self.model):

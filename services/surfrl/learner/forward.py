@@ -40,14 +40,15 @@ class Forward(nn.Module):
         self.policy = Policy(processor, ranks.device, held, self.dtype)
         self.shape = shape_of(processor.config.to_dict()) if self.policy.packed else None
         self.trained_tokens, self.flops = 0, 0.0  # on this rank, so far
-        compiled = settings.compile in ("always", "gpu" if ranks.device.type == "cuda" else None)
+        on_gpu = ranks.device.type == "cuda"
+        compiled = settings.compile == "always" or (settings.compile == "gpu" and on_gpu)
         self.policy.learns = True
         self.policy.needs_modules = compiled or self._sharded or settings.activation_checkpointing
         if compiled:
             self._compile_layers()
         if settings.activation_checkpointing:
             self._recompute_layers()
-        offload = settings.cpu_offload and ranks.device.type == "cuda"
+        offload = settings.cpu_offload and on_gpu
         if self._sharded:
             self._shard(offload)
         weights.allocate(self.policy, torch.device("cpu") if offload else ranks.device)

@@ -184,7 +184,7 @@ class Trainer:
 def check_gap(result: pb.TrainStepResponse, limit: float, dtype: torch.dtype) -> None:
     if not result.compared_tokens:
         return
-    # A bfloat16 logit moves in steps of up to 0.125, so the mean of a few tokens is mostly chance.
+    # bfloat16 can move one log-probability by 0.3, so the mean of a few tokens is mostly chance.
     chance = result.compared_tokens**-0.5 if dtype == torch.bfloat16 else 0
     if not result.logprob_gap <= limit + chance:
         raise RunError(

@@ -183,18 +183,23 @@ class Updater:
     def _measures(
         self, version: int, trained: Sequence[Minibatch], witnesses: Minibatch
     ) -> TrainStepResponse:
-        """Of the weights before the step, at choices alone: forced tokens would dilute them."""
-        gaps, entropies, divergences = [], [], []
+        """Of the weights before the step, at choices alone: forced tokens would dilute them.
+
+        A choice that several episodes of a group made is one measure of the gap, with one rounding.
+        """
+        gaps: dict[tuple[int, int, float], float] = {}
+        entropies, divergences = [], []
         for mini in [*trained, witnesses]:
             for items, before in zip(mini.plan, mini.before, strict=False):
-                made = [(item.version, each.logprob) for item in items for each in item.choices]
-                pairs = zip(made, before.logprobs.tolist(), strict=True)
-                gaps += [abs(own - theirs) for (by, theirs), own in pairs if by == version]
+                made = [(item.version, each) for item in items for each in item.choices]
+                for (by, choice), own in zip(made, before.logprobs.tolist(), strict=True):
+                    if by == version:
+                        gaps[choice.after, choice.token, choice.logprob] = abs(own - choice.logprob)
                 if mini is not witnesses or not trained:
                     entropies += before.entropies.tolist()
             for before, start in zip(mini.before, mini.start, strict=False):
                 divergences += kl_estimate(before.logprobs, start).tolist()
-        gap, compared = self._mean(gaps)
+        gap, compared = self._mean(list(gaps.values()))
         return TrainStepResponse(
             logprob_gap=gap,
             compared_tokens=compared,

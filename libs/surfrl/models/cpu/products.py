@@ -4,11 +4,13 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 _WIDE = 256  # a narrower model has little to gain, and keeps transformers' rounding
-_MAX_BYTES = 1.5 * 2**30  # of a model; the engine copies it once, and the learner twice
+# The most that a model may take, since the engine copies it once, and the learner twice.
+_MAX_BYTES, _MAX_MEMORY_SHARE = 1.5 * 2**30, 1 / 12
 _SIGLIP_MLPS, _TANH_GELU = ("Idefics3VisionMLP", "SmolVLMVisionMLP"), "gelu_pytorch_tanh"
 _TYPICAL_ROWS = 256  # of the inputs; the layout is chosen for this many, and serves any number
 
@@ -42,7 +44,7 @@ class Projection:
         self._gain, self._order = gain, order
         self._places = None if order is None else order.argsort()
         self._dtype = layers[0].weight.dtype
-        self._adapted: list[tuple[Any, slice, slice]] = []  # with their outputs and their ranks
+        self._adapted: list[tuple[float, slice, slice]] = []  # each one's scale, outputs and ranks
         self.trained: list[Tensor] = []
         self._outputs = self._ranks = 0
         for layer in layers:
@@ -111,7 +113,8 @@ def worth_copying(model: Any) -> bool:
     }
     usable = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
     wide = model.config.get_text_config().hidden_size >= _WIDE
-    small = sum(each.nbytes for each in model.parameters()) <= _MAX_BYTES
+    room = min(_MAX_BYTES, _MAX_MEMORY_SHARE * psutil.virtual_memory().total)
+    small = sum(each.nbytes for each in model.parameters()) <= room
     return bool(usable and native[model.dtype] and wide and small)
 
 
