@@ -138,7 +138,8 @@ async def follow(training, evaluator, arguments):
 
 
 async def compare(arguments, root, shared):
-    config = load_config("miniwob", [*SETTINGS, *shared, f"inference.threads={os.cpu_count()}"])
+    both = [*SETTINGS, *arguments.settings]
+    config = load_config("miniwob", [*both, *shared, f"inference.threads={os.cpu_count()}"])
     evaluator, paces, times = None, [], {"surfrl": [], "TRL": []}
     if arguments.target:
         evaluator = await Evaluator().start(config)
@@ -146,7 +147,7 @@ async def compare(arguments, root, shared):
         print(f"untrained: {evaluator.untrained:.1%}")
         assert evaluator.untrained < arguments.target, "the target is no higher than the start"
     for seed in range(arguments.seeds):
-        settings, steps = [*SETTINGS, f"run.seed={seed}", f"run.steps={arguments.steps}"], {}
+        settings, steps = [*both, f"run.seed={seed}", f"run.steps={arguments.steps}"], {}
         for name, training in (
             ("surfrl", train_ours(root / f"surfrl-{seed}", settings)),
             ("TRL", train_peer(root / f"trl-{seed}", settings + shared, arguments.micro_batch)),
@@ -176,6 +177,7 @@ def main():
     parser.add_argument("--every", type=int, default=2, help="steps between evaluations")
     parser.add_argument("--micro-batch", type=int, default=8, help="episodes in a pass of TRL")
     parser.add_argument("--target", type=float, default=0.8, help="0 measures only the pace")
+    parser.add_argument("settings", nargs="*", help="for both sides, such as model.dtype=float32")
     with contextlib.ExitStack() as stack:
         arguments, root = (
             parser.parse_args(),
