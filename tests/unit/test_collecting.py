@@ -3,7 +3,6 @@ import collections
 import io
 import json
 import random
-from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -147,7 +146,7 @@ def test_the_chosen_tasks_are_collected_on_by_their_shares(tmp_path):
     tasks = "[pixels/colour,pixels/word,miniwob/click-test]"
     shares = "{miniwob/click-test: 2, pixels/word: 1, gone: 0}"
     journal, entries = in_virtual_time(explore(tmp_path, 6, Forms, tasks, shares))
-    played = Counter(journal.episode(entry.id).task_id for entry in entries)
+    played = collections.Counter(journal.episode(entry.id).task_id for entry in entries)
     assert played == {"miniwob/click-test": 4, "pixels/word": 2}
     with pytest.raises(InputError, match="'click-test' is not the id of a training task"):
         in_virtual_time(explore(tmp_path, 4, Forms, tasks, "{click-test: 1}"))

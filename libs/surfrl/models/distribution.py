@@ -34,14 +34,13 @@ def next_logprobs(
     limited = [mask for mask in masks if mask is not None]
     if head is None:
         logits = outputs.float()
+    elif all(_few(mask, head) for mask in masks):
+        columns = np.unique(np.concatenate(limited))
+        # In bfloat16 a logit would move in steps of up to 0.125.
+        with torch.autocast(head.device.type, enabled=False):
+            logits = outputs.float() @ head[torch.from_numpy(columns).to(head.device)].float().T
     else:
-        if all(_few(mask, head) for mask in masks):
-            columns = np.unique(np.concatenate(limited))
-            # In bfloat16 a logit would move in steps of up to 0.125.
-            with torch.autocast(head.device.type, enabled=False):
-                logits = outputs.float() @ head[torch.from_numpy(columns).to(head.device)].float().T
-        else:
-            logits = (outputs.to(head.dtype) @ head.T).float()
+        logits = (outputs.to(head.dtype) @ head.T).float()
     logits = logits / torch.tensor(temperatures, device=logits.device)[:, None]
     if limited:
         forbidden = np.zeros(logits.shape, bool)

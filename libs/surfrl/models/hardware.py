@@ -37,11 +37,14 @@ def pick_device() -> torch.device:
 def pick_dtype(settings: ModelConfig, device: torch.device) -> torch.dtype:
     if settings.dtype != "auto":
         return torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is several times slower than float32."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # emulated bfloat16 is several times slower than float32
-        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return torch.bfloat16 if native else torch.float32
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:

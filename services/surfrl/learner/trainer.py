@@ -68,6 +68,8 @@ class Trainer:
         config = config.model_copy(update={"learner": self._config.learner})
         self._close_run()
         forward, ranks, cloning_steps = self._forward, self._ranks, request.cloning_steps
+        if ranks.device.type == "cpu":
+            forward.policy.batch_images = not config.run.deterministic
         ranks.together(self._processor.require_unchanged)
         ranks.together(lambda: weights.load_base(forward.policy, config.run.seed))
         versions = Versions(request.run, forward, self._shards, self._scratch)
@@ -102,8 +104,6 @@ class Trainer:
             raise NotReadyError(f"The run is not open at version {step - 1}. Call OpenRun.")
         began, settings = time.monotonic(), run.config.learner
         hardware.pin_threads(settings.threads, settings.ranks, alone=step <= run.cloning_steps)
-        if self._ranks.device.type == "cpu":
-            self._forward.policy.batch_images = not run.config.run.deterministic
         pictures, damaged = self._fetch_pictures(request)
         batch, fresh = self._ranks.together(lambda: self._prepare(request, run, pictures))
         self._run = None  # if anything fails from here on, the weights are no version

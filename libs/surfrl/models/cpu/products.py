@@ -8,6 +8,8 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from surfrl.models.hardware import has_bfloat16
+
 _WIDE = 256  # a narrower model has little to gain, and keeps transformers' rounding
 # The most that a model may take, since the engine copies it once, and the learner twice.
 _MAX_BYTES, _MAX_MEMORY_SHARE = 1.5 * 2**30, 1 / 12
@@ -109,7 +111,7 @@ def worth_copying(model: Any) -> bool:
     """Whether oneDNN computes in the model's precision here, and the copies are small."""
     native = {
         torch.float32: torch.cpu.get_capabilities().get("avx2"),
-        torch.bfloat16: torch.cpu.get_capabilities().get("avx512_bf16"),
+        torch.bfloat16: has_bfloat16(torch.device("cpu")),
     }
     usable = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
     wide = model.config.get_text_config().hidden_size >= _WIDE
