@@ -6,6 +6,7 @@ of the vision tower, once for each token and screenshot; the adapters' own are n
 
 import argparse
 import asyncio
+import functools
 import itertools
 import random
 import statistics
@@ -24,22 +25,32 @@ from surfrl.coordinator.collecting.warm_start import in_own_words
 from surfrl.inference.engines.base import Sampling
 from surfrl.learner.batches import make_item
 from surfrl.learner.updates import Minibatch, Updater
-from surfrl.models.cpu.products import Matrix
+from surfrl.models.cpu.kernels import instructions, load_kernels
+from surfrl.models.cpu.products import Linear
 from surfrl.runs.datasets import dataset_path, read_successes
 from surfrl.store.wire import reuse_buffers
 from tests.learning import Student, start_engine
 
 RECIPE = "miniwob-all"
+ONEDNN = torch.ops.mkldnn._linear_pointwise
 
 
 def matrix_peak(dtype):
-    """The fastest of many large products, torch's usual ones and oneDNN's, in FLOPs a second."""
-    rates = []
+    """The fastest of many large products, in FLOPs a second: by torch as it is, by oneDNN on
+    weights that are laid out for it, and by our own kernel."""
+    rates, kernels = [], load_kernels(dtype, instructions(dtype))
     for size, _ in itertools.product((768, 1024, 2048), range(10)):
-        left, right = torch.randn(2, size, size).to(dtype)
-        for product in (right.matmul, Matrix(right)):
+        left, layer = torch.randn(size, size).to(dtype), torch.nn.Linear(size, size, False)
+        right = layer.to(dtype).requires_grad_(False).weight
+        laid_out = torch.ops.mkldnn._reorder_linear_weight(right, size)
+        products = [
+            functools.partial(torch.matmul, left, right),
+            functools.partial(ONEDNN, left, laid_out, None, "none", [], ""),
+            *([functools.partial(Linear(kernels, layer).forward, left)] if kernels else []),
+        ]
+        for product in products:
             start = time.perf_counter()
-            product(left)
+            product()
             rates.append(2 * size**3 / (time.perf_counter() - start))
     return max(rates)
 

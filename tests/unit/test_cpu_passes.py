@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from surfrl.models import weights
-from surfrl.models.cpu import bands, products
+from surfrl.models.cpu import kernels, passes
 from tests.learning import Student, sample, start_engine, tiny_config, written
 from tests.models import png, prompt_of
 
@@ -17,7 +17,13 @@ pytestmark = pytest.mark.skipif(not HAS.get("avx2"), reason="these passes are fo
 
 @pytest.fixture(autouse=True)
 def for_tiny_models_too(monkeypatch):
-    monkeypatch.setattr(products, "_WIDE", 0)
+    monkeypatch.setattr(passes, "_WIDE", 0)
+
+
+@pytest.fixture(params=["this CPU's", "AVX2"])
+def instructions(request, monkeypatch):
+    if request.param == "AVX2":
+        monkeypatch.setattr(passes, "instructions", lambda dtype: kernels._AVX2)
 
 
 def stirred(policy):
@@ -62,12 +68,9 @@ def distance(students, seed):
         ["model.name=tiny-text", "agent.screenshots=false"],
     ],
 )
-def test_the_gradient_is_autograds_whether_attention_is_kept_or_computed_again(
-    overrides, monkeypatch
-):
+def test_the_gradient_is_autograds(overrides, instructions):
     students = pair(*overrides)
-    for seed, kept in enumerate([0, 100, 10_000]):
-        monkeypatch.setattr(bands, "_KEPT_KEYS", kept)
+    for seed in range(3):
         assert distance(students, seed) < 1e-4
 
 

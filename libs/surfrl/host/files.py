@@ -15,6 +15,11 @@ _LOCK_TRIES = 10  # `owned` holds the lock for a moment
 _YOUNG_SECONDS = 10  # a new scratch folder's owner may not have locked it yet
 
 
+def cache_folder() -> Path:
+    """For what can be made again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "surfrl"
+
+
 def replace_file(path: Path, content: str | bytes) -> None:
     """Readers see the old content or the new, never a part, even after a power cut."""
     draft = path.with_name(f".{path.name}.draft")

@@ -7,7 +7,7 @@ the work to the layout that was passed to their forward.
 import functools
 import importlib.util
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,12 +27,6 @@ _BLOCK = 128  # tokens along each side of a block of attention
 _SPARE_TOKENS = 64  # the least room that a sequence's keys and values get to grow into
 
 
-class Layout(Protocol):
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Takes and gives [1, heads, T, head size]."""
-        ...
-
-
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
     usable = device.type == "cuda" and dtype == torch.bfloat16
     return usable and importlib.util.find_spec("flash_attn") is not None
@@ -45,12 +39,12 @@ class Forest:
     """
 
     def __init__(self, ends: Ints, device: torch.device) -> None:
-        self._ends = torch.from_numpy(ends).to(device)
+        self.ends = torch.from_numpy(ends).to(device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key = query.to(value.dtype), key.to(value.dtype)
         if not query.is_cuda:
-            attend = self.dense if len(self._ends) <= 2 * _BLOCK else self.banded
+            attend = self.dense if len(self.ends) <= 2 * _BLOCK else self.banded
             return attend(query, key, value, scale)
         if self._borders is not None and has_flash_attention(query.device, query.dtype):
             return self.flash(query, key, value, scale)
@@ -64,7 +58,7 @@ class Forest:
     def banded(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Each block of queries meets only the keys that one of them sees."""
         outputs = []
-        for queries, (_, seen, mask) in zip(query.split(_BLOCK, 2), self._bands, strict=True):
+        for queries, (seen, mask) in zip(query.split(_BLOCK, 2), self._bands, strict=True):
             keys, values = key.index_select(2, seen), value.index_select(2, seen)
             outputs.append(
                 scaled_dot_product_attention(
@@ -99,30 +93,25 @@ class Forest:
         )
         return output.transpose(0, 1)[None]
 
-    def bands(self, height: int) -> list[tuple[slice, Tensor, Tensor]]:
-        """For each so many queries: their rows, the keys that they need, and their mask."""
-        index, bands = torch.arange(len(self._ends), device=self._ends.device), []
-        for start in range(0, len(index), height):
-            rows = slice(start, start + height)
-            queries = index[rows, None]
-            seen = index[(index <= queries[-1]) & (self._ends > start)]
-            bands.append((rows, seen, (seen <= queries) & (queries < self._ends[seen])))
-        return bands
-
     @functools.cached_property
     def _mask(self) -> Tensor:
-        index = torch.arange(len(self._ends), device=self._ends.device)
-        return (index <= index[:, None]) & (index[:, None] < self._ends)
+        index = torch.arange(len(self.ends), device=self.ends.device)
+        return (index <= index[:, None]) & (index[:, None] < self.ends)
 
     @functools.cached_property
-    def _bands(self) -> list[tuple[slice, Tensor, Tensor]]:
-        return self.bands(_BLOCK)
+    def _bands(self) -> list[tuple[Tensor, Tensor]]:
+        """For each block of queries: the keys that they need, and their mask."""
+        index, bands = torch.arange(len(self.ends), device=self.ends.device), []
+        for queries in index[:, None].split(_BLOCK):
+            seen = index[(index <= queries[-1]) & (self.ends > queries[0])]
+            bands.append((seen, (seen <= queries) & (queries < self.ends[seen])))
+        return bands
 
     @functools.cached_property
     def _blocks(self) -> Any:
         """Made block by block, since torch's own function goes through a mask of T × T."""
-        length = len(self._ends)
-        ends = torch.nn.functional.pad(self._ends, (0, -length % _BLOCK))  # kernels read all of it
+        length = len(self.ends)
+        ends = torch.nn.functional.pad(self.ends, (0, -length % _BLOCK))  # kernels read all of it
 
         def sees(_batch: Tensor, _head: Tensor, i: Tensor, j: Tensor) -> Tensor:
             return (j <= i) & (i < ends[j])
@@ -143,9 +132,9 @@ class Forest:
     @functools.cached_property
     def _borders(self) -> tuple[Tensor, int] | None:
         """Where the sequences start and the longest's length, or None if a tree has branches."""
-        if bool((self._ends.diff() < 0).any()):
+        if bool((self.ends.diff() < 0).any()):
             return None
-        borders = torch.nn.functional.pad(self._ends.unique(), (1, 0)).int()
+        borders = torch.nn.functional.pad(self.ends.unique(), (1, 0)).int()
         return borders, int(borders.diff().max())
 
 
@@ -154,11 +143,12 @@ class Memory:
 
     def __init__(self, filled: int) -> None:
         self.filled, self.capacity = filled, filled + max(_SPARE_TOKENS, filled // 8)
-        self.layers: list[Tensor] = []  # each [2, 1, kv heads, capacity, head size]
+        # One [2, 1, kv heads, capacity, head size] for each layer. The CPU kernels keep their own.
+        self.tensors: list[Tensor] = []
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(each.nbytes for each in self.tensors)
 
 
 @dataclass(frozen=True)
@@ -181,7 +171,7 @@ class Continuations:
     """New tokens of several sequences, each after the keys and values that it already has."""
 
     def __init__(self, pasts: list[Past | None], lengths: list[int]) -> None:
-        self._pasts, self._lengths = pasts, lengths
+        self.pasts, self.lengths = pasts, lengths
         self._masks: dict[int, Tensor] = {}
         self.presents = [
             past.grown(length) if past else Past(Memory(length), length)
@@ -190,7 +180,7 @@ class Continuations:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         outputs = []
-        pieces = (each.to(value.dtype).split(self._lengths, 2) for each in (query, key, value))
+        pieces = (each.to(value.dtype).split(self.lengths, 2) for each in (query, key, value))
         for index, (queries, *fresh) in enumerate(zip(*pieces, strict=True)):
             keys, values = self._remember(index, layer, torch.stack(fresh))
             new, total = queries.shape[2], keys.shape[2]
@@ -211,14 +201,19 @@ class Continuations:
 
     def _remember(self, index: int, layer: int, fresh: Tensor) -> Tensor:
         """Adds a sequence's new keys and values, and gives all of them."""
-        past, present = self._pasts[index], self.presents[index]
+        past, present = self.pasts[index], self.presents[index]
         memory, start = present.memory, past.length if past else 0
-        if layer == len(memory.layers):  # a new memory
-            memory.layers.append(fresh.new_empty(*fresh.shape[:3], memory.capacity, fresh.shape[4]))
+        if layer == len(memory.tensors):  # a new memory
+            room = fresh.new_empty(*fresh.shape[:3], memory.capacity, fresh.shape[4])
+            memory.tensors.append(room)
             if past:
-                memory.layers[layer][:, :, :, :start] = past.memory.layers[layer][:, :, :, :start]
-        memory.layers[layer][:, :, :, start : present.length] = fresh
-        return memory.layers[layer][:, :, :, : present.length]
+                room[:, :, :, :start] = past.memory.tensors[layer][:, :, :, :start]
+        memory.tensors[layer][:, :, :, start : present.length] = fresh
+        return memory.tensors[layer][:, :, :, : present.length]
+
+
+# Each has `attend`, which takes and gives [1, heads, T, head size].
+Layout = Forest | Continuations
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """From a model's name to its folder on this machine. This needs no torch."""
 
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -10,6 +9,7 @@ from typing import Any
 
 from surfrl.config.model import TINY_MODELS, ModelConfig
 from surfrl.errors import InputError
+from surfrl.host.files import cache_folder
 from surfrl.models.families import family_name
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -133,7 +133,7 @@ def _hub_description(name: str) -> Path:
 
 
 def _tiny_folder(name: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "surfrl"
+    cache = cache_folder()
     folder = cache / f"{name}-{TINY_EDITION}"
     if not folder.is_dir():
         from surfrl.models.tiny import write_tiny_model

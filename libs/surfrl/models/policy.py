@@ -15,8 +15,8 @@ from transformers.pytorch_utils import Conv1D
 
 from surfrl.errors import InputError
 from surfrl.models import attention
-from surfrl.models.cpu.llama import Llama, is_llama
-from surfrl.models.cpu.products import lay_out, worth_copying
+from surfrl.models.cpu.llama import Llama
+from surfrl.models.cpu.passes import speed_up
 from surfrl.models.processor import Processor
 from surfrl.models.tokens import Picture, Tokens
 
@@ -137,11 +137,10 @@ class Policy(nn.Module):
         """Makes anew all that was derived from the frozen weights."""
         self.forget_images()
         frozen = self.processor.settings.lora_rank and not self.needs_modules
-        if frozen and self.packed and is_llama(self.decoder) and worth_copying(self.model):
+        if frozen and self.packed:
             self._llama = None  # its memory goes first
-            self._llama = Llama(self.decoder, self.learns)
-            done = {*self.decoder.modules(), self.model.get_output_embeddings()}
-            lay_out(each for each in self.model.modules() if each not in done)
+            connector = self.processor.family.connector
+            self._llama = speed_up(self.model, self.decoder, connector, self.learns)
 
     def weights_changed(self) -> None:
         if self.processor.settings.train_vision:

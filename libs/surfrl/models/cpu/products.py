@@ -1,134 +1,131 @@
-"""Products with frozen weights that are laid out for oneDNN once, and not in every call."""
+"""Frozen linear layers with their adapters, and norms, on the kernels."""
 
-import functools
-from collections.abc import Iterable, Sequence
+import ctypes
 from typing import Any
 
-import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import pad
 
-from surfrl.models.hardware import has_bfloat16
+from surfrl.models.cpu.kernels import UNIT, Kernels
 
-_WIDE = 256  # a narrower model has little to gain, and keeps transformers' rounding
-# The most that a model may take, since the engine copies it once, and the learner twice.
-_MAX_BYTES, _MAX_MEMORY_SHARE = 1.5 * 2**30, 1 / 12
-_SIGLIP_MLPS, _TANH_GELU = ("Idefics3VisionMLP", "SmolVLMVisionMLP"), "gelu_pytorch_tanh"
-_TYPICAL_ROWS = 256  # of the inputs; the layout is chosen for this many, and serves any number
+_NUMBERS, _FLOATS, _GELU = range(3)  # what a product writes, as in products.c
 
 
-class Matrix:
-    """A copy of a weight [outputs, inputs]. Its products carry no gradient."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self._laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-
-    def __call__(self, rows: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
-        product = torch.ops.mkldnn._linear_pointwise.default
-        then, kind = ("gelu", "tanh") if gelu else ("none", "")
-        outputs: Tensor = product(rows, self._laid_out, bias, then, [], kind)
-        return outputs
+class _Layer(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("frozen", "down", "up", "bias")),
+        *((name, ctypes.c_long) for name in ("inputs", "outputs", "rank")),
+    )
 
 
-class Projection:
-    """Linear layers that read the same input, with their adapters, as one layer.
-
-    `gain` multiplies the inputs, and `order` says which output goes to each place.
-    """
+class _Way:
+    """A layer's matrices, laid out for the forward pass or, `turned`, for the backward one."""
 
     def __init__(
-        self,
-        layers: Sequence[Any],
-        learns: bool,
-        gain: Tensor | None = None,
-        order: Tensor | None = None,
+        self, kernels: Kernels, weight: Tensor, bias: Tensor | None, rank: int, turned: bool
     ) -> None:
-        self._gain, self._order = gain, order
-        self._places = None if order is None else order.argsort()
-        self._dtype = layers[0].weight.dtype
-        self._adapted: list[tuple[float, slice, slice]] = []  # each one's scale, outputs and ranks
-        self.trained: list[Tensor] = []
-        self._outputs = self._ranks = 0
-        for layer in layers:
-            outputs = slice(self._outputs, self._outputs + layer.out_features)
-            self._outputs = outputs.stop
-            if hasattr(layer, "lora_A"):
-                ranks = slice(self._ranks, self._ranks + layer.r["default"])
-                self._ranks = ranks.stop
-                self._adapted.append((layer.scaling["default"], outputs, ranks))
-                self.trained += [layer.lora_A["default"].weight, layer.lora_B["default"].weight]
-        self._versions: list[int] = []
-        weight = self._ordered(self._gained(torch.cat([layer.weight for layer in layers])))
-        self._forward = Matrix(weight)
+        self._kernels, self._rank, self._turned = kernels, rank, turned
+        self.outputs, self._inputs = weight.T.shape if turned else weight.shape
+        self._frozen = kernels.empty(self.outputs, self._inputs)
+        self._down, self._up = kernels.empty(rank, self._inputs), kernels.empty(self.outputs, rank)
+        self._bias = None if bias is None else bias.float()
+        self._lay_out(self._frozen, weight, 1.0)
+        parts = self._frozen, self._down, self._up, self._bias
+        addresses = (None if each is None else each.data_ptr() for each in parts)
+        self._layer = _Layer(*addresses, self._inputs, self.outputs, rank)
+
+    def adapt(self, down: Tensor, up: Tensor, scale: float) -> None:
+        self._lay_out(self._up if self._turned else self._down, down, 1.0)
+        self._lay_out(self._down if self._turned else self._up, up, scale)
+
+    def __call__(self, rows: Tensor, into: Tensor, plus: Tensor | None, gelu: bool) -> Tensor:
+        """Gives the adapter's narrow rows."""
+        count, width = rows.shape
+        assert width == self._inputs and rows.dtype == self._kernels.dtype
+        narrow = self._kernels.empty(count, self._rank)
+        kind = _GELU if gelu else _FLOATS if into.dtype == torch.float32 else _NUMBERS
+        inputs, outputs = (rows, rows.stride(0), count), (into, into.stride(0), kind)
+        self._kernels("linear", self._layer, *inputs, narrow, plus, *outputs)
+        return narrow
+
+    def _lay_out(self, to: Tensor, weight: Tensor, scale: float) -> None:
+        self._kernels("lay_out", to, weight.float().contiguous(), *to.shape, self._turned, scale)
+
+
+class Linear:
+    """It copies the layer's frozen weight, twice if it `learns`, and follows its adapter."""
+
+    def __init__(self, kernels: Kernels, layer: Any, learns: bool = False) -> None:
+        self._kernels, self.trained, self._rank = kernels, [], 0
+        if hasattr(layer, "lora_A"):
+            self.trained = [layer.lora_A["default"].weight, layer.lora_B["default"].weight]
+            self._scale, self._rank = float(layer.scaling["default"]), layer.r["default"]
+        self._spare, self._versions = -self._rank % UNIT, (-1, -1)
+        weight, rank = layer.weight.float(), self._rank + self._spare
+        self._ways = [_Way(kernels, weight, layer.bias, rank, turned=False)]
         if learns:
-            self._backward = Matrix(weight.T)
+            self._ways.append(_Way(kernels, weight, None, rank, turned=True))
+        self.width: int = layer.out_features
 
-    def forward(self, rows: Tensor) -> tuple[Tensor, Any]:
+    def forward(
+        self,
+        rows: Tensor,
+        into: Tensor | None = None,
+        plus: Tensor | None = None,  # in float32, which the outputs then have too
+        gelu: bool = False,
+    ) -> tuple[Tensor, Any]:
         """[T, outputs] for [T, inputs], and what `backward` needs."""
-        outputs = self._forward(rows)
-        if not self.trained:
-            return outputs, None
-        self._follow_adapters()
-        narrow = rows @ self._down.T
-        return outputs.addmm_(narrow, self._up.T), (rows, narrow)
+        if self.trained:
+            self._follow_adapter()
+        if plus is not None:
+            into = torch.empty_like(plus)
+        elif into is None:
+            into = self._kernels.empty(rows.shape[0], self.width)
+        narrow = self._ways[0](rows, into, plus, gelu)
+        return into, (rows, narrow) if self.trained else None
 
-    def backward(self, gradient: Tensor, kept: Any) -> tuple[Tensor, list[Tensor]]:
-        """The gradients of the inputs and of `trained`."""
-        to_inputs = self._backward(gradient)
+    def backward(
+        self, gradient: Tensor, kept: Any, into: Tensor, add: bool = False
+    ) -> list[Tensor]:
+        """Writes or adds the inputs' gradient to `into`, and gives those of `trained`."""
+        to_narrow = self._ways[1](gradient, into, into if add else None, False)
         if not self.trained:
-            return to_inputs, []
+            return []
         rows, narrow = kept
-        to_narrow = gradient @ self._up
-        to_down, to_up = (to_narrow.T @ rows).float(), (narrow.T @ gradient).float()
-        if self._gain is not None:
-            to_down *= self._gain
-        if self._places is not None:
-            to_up = to_up[:, self._places]
-        to_trained = []
-        for scale, outputs, ranks in self._adapted:
-            to_trained += [to_down[ranks], to_up[ranks, outputs].T * scale]
-        return to_inputs.addmm_(to_narrow, self._down), to_trained
+        return [self._outer(to_narrow, rows, 1.0), self._outer(narrow, gradient, self._scale).T]
 
-    def _follow_adapters(self) -> None:
-        """Joins the adapters' matrices anew if any has changed; torch counts each write."""
-        versions = [tensor._version for tensor in self.trained]
-        if versions == self._versions:
-            return
-        up = torch.zeros(self._outputs, self._ranks, dtype=self._dtype)
-        for (scale, outputs, ranks), own in zip(self._adapted, self.trained[1::2], strict=True):
-            up[outputs, ranks] = own * scale
-        self._down, self._up = self._gained(torch.cat(self.trained[::2])), self._ordered(up)
-        self._versions = versions
+    def _outer(self, narrow: Tensor, wide: Tensor, scale: float) -> Tensor:
+        (count, rank), width = narrow.shape, wide.shape[1]
+        product = torch.empty(rank, width)
+        self._kernels("outer", product, narrow, rank, wide, wide.stride(0), width, count)
+        return product[: self._rank].mul_(scale)
 
-    def _gained(self, weight: Tensor) -> Tensor:
-        return (weight if self._gain is None else weight * self._gain).to(self._dtype)
-
-    def _ordered(self, weight: Tensor) -> Tensor:
-        return weight if self._order is None else weight[self._order]
+    def _follow_adapter(self) -> None:
+        """Lays its matrices out anew if they have changed; torch counts each write."""
+        down, up = self.trained
+        if self._versions != (versions := (down._version, up._version)):
+            if self._spare:
+                down, up = pad(down, (0, 0, 0, self._spare)), pad(up, (0, self._spare))
+            for way in self._ways:
+                way.adapt(down, up, self._scale)
+            self._versions = versions
 
 
-def worth_copying(model: Any) -> bool:
-    """Whether oneDNN computes in the model's precision here, and the copies are small."""
-    native = {
-        torch.float32: torch.cpu.get_capabilities().get("avx2"),
-        torch.bfloat16: has_bfloat16(torch.device("cpu")),
-    }
-    usable = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    wide = model.config.get_text_config().hidden_size >= _WIDE
-    room = min(_MAX_BYTES, _MAX_MEMORY_SHARE * psutil.virtual_memory().total)
-    small = sum(each.nbytes for each in model.parameters()) <= room
-    return bool(usable and native[model.dtype] and wide and small)
+class Norm:
+    """A frozen RMSNorm, or a LayerNorm without its backward pass. Streams are in float32."""
 
+    def __init__(self, kernels: Kernels, norm: Any, epsilon: float) -> None:
+        self._kernels, self._epsilon = kernels, float(epsilon)
+        self._gain = norm.weight.float()
+        self._bias = norm.bias.float() if isinstance(norm, torch.nn.LayerNorm) else None
 
-def lay_out(modules: Iterable[Any]) -> None:
-    """The frozen linear layers among these, through which no gradient may have to pass."""
-    for module in modules:
-        if type(module) is nn.Linear and not module.weight.requires_grad:
-            module.forward = functools.partial(Matrix(module.weight), bias=module.bias)  # type: ignore[method-assign]
-        elif type(module).__name__ in _SIGLIP_MLPS and module.config.hidden_act == _TANH_GELU:
-            module.forward = functools.partial(_mlp, module)
+    def forward(self, stream: Tensor) -> Tensor:
+        rows = self._kernels.empty(*stream.shape)
+        self._kernels("norm", rows, stream, self._gain, self._bias, self._epsilon, *stream.shape)
+        return rows
 
-
-def _mlp(module: Any, rows: Tensor) -> Any:
-    """With the activation inside the first product."""
-    return module.fc2(module.fc1(rows, gelu=True))
+    def backward(self, gradient: Tensor, rounded: Tensor, to_rows: Tensor, stream: Tensor) -> None:
+        """Adds to the stream's `gradient`, and copies the sum to `rounded`."""
+        tensors = gradient, rounded, to_rows, stream, self._gain
+        self._kernels("norm_backward", *tensors, self._epsilon, *stream.shape)
