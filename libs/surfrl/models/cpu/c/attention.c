@@ -75,23 +75,39 @@ static void turn(const Pass *p, float *row, long token, float sign) {
     }
 }
 
+INLINE void prefetch(const float *from, long count) {
+  for (long n = 0; n < count; n += LINE / sizeof(float)) __builtin_prefetch(from + n);
+}
+
+INLINE const float *key_of(const Pass *p, const Tile *t, const float *fused, long layer, long key) {
+  const Sequence *s = t->sequence;
+  long row = t->rows[least(key, t->seen - 1)];
+  const float *all = row < s->start ? kept(p, s->origin, layer, row - s->start + s->past)
+                                    : fused + row * fused_width(p) + query_width(p);
+  return all + t->head * p->size;
+}
+
 static void gather(const Pass *p, Tile *t, const float *fused, long layer) {
   const Sequence *s = t->sequence;
-  long first = t->first / p->group, last = (t->first + t->count - 1) / p->group, size = p->size;
+  long first = t->first / p->group, last = (t->first + t->count - 1) / p->group;
+  long size = p->size, to_value = p->heads * size;
+  for (long query = 0; query < t->count; query++)
+    prefetch(fused + query_place(p, t, query, fused_width(p)), size);
+  t->seen = 0;
+  for (long row = s->start - s->past; row < (p->ends ? last + 1 : s->end); row++)
+    if (row < s->start || !p->ends || p->ends[row] > first) t->rows[t->seen++] = row;
+  for (long key = 0; key < t->seen; key++) {
+    const float *from = key_of(p, t, fused, layer, key), *later = key_of(p, t, fused, layer, key + 8);
+    prefetch(later, size);
+    prefetch(later + to_value, size);
+    for (long n = 0; n < size; n += LANES) {
+      AT(t->keys + key * size + n) = AT(from + n);
+      AT(t->values + key * size + n) = AT(from + to_value + n);
+    }
+  }
   for (long query = 0; query < t->count; query++) {
     const float *from = fused + query_place(p, t, query, fused_width(p));
     for (long n = 0; n < size; n += LANES) AT(t->queries + query * size + n) = p->scale * AT(from + n);
-  }
-  t->seen = 0;
-  for (long row = s->start - s->past; row < (p->ends ? last + 1 : s->end); row++) {
-    if (row >= s->start && p->ends && p->ends[row] <= first) continue;
-    const float *key = row < s->start ? kept(p, s->origin, layer, row - s->start + s->past)
-                                      : fused + row * fused_width(p) + query_width(p);
-    for (long n = 0; n < size; n += LANES) {
-      AT(t->keys + t->seen * size + n) = AT(key + t->head * size + n);
-      AT(t->values + t->seen * size + n) = AT(key + (p->heads + t->head) * size + n);
-    }
-    t->rows[t->seen++] = row;
   }
 }
 

@@ -11,6 +11,7 @@ typedef struct {
 
 enum { NUMBERS, FLOATS, GELU };  // what is written
 enum { CACHED_BYTES = 1 << 18 };  // of inputs, that stay in the cache while all panels pass
+enum { LEAST_BAND = 48 };  // rows; with fewer, a panel takes longer to fetch than to use
 
 // From weights [outputs, inputs], or their transpose if `turned`, in float32.
 int lay_out(word *to, const float *from, long outputs, long inputs, long turned, float scale,
@@ -81,29 +82,32 @@ INLINE void write_panel(int vectors, const Product *p, long row, long end, long 
   }
 }
 
-// All threads call this. With many rows each gets its own, and with few its own columns.
-static void write_product(const Product *p, long count) {
-  long threads = omp_get_num_threads(), bytes = count * p->layer.inputs * sizeof(number);
-  long bands = count < 16 * ROWS * threads ? 1 : parts(bytes, CACHED_BYTES * threads) * threads;
-  long height = ROWS * parts(count, ROWS * bands);
-  if (height < 16 * ROWS) height = 16 * ROWS;
-  if (p->layer.outputs <= PANEL) height = ROWS * parts(count, ROWS * threads);
-#pragma omp for collapse(2) schedule(static)
-  for (long row = 0; row < count; row += height)
-    for (long column = 0; column < p->layer.outputs; column += PANEL)
-      BY_VECTORS(p->layer.outputs - column, write_panel, p, row, least(row + height, count), column);
+static void write_columns(const Product *p, long row, long end, long column) {
+  BY_VECTORS(p->layer.outputs - column, write_panel, p, row, end, column);
 }
 
 // Also fills `narrow` [count, rank]. `addend` may be null, and has the stride of the outputs.
+//
+// A task is one panel for one band of rows. With many rows a thread so keeps to its own, and with
+// few to its own columns. Threads that share a band each write its narrow rows, with equal bits.
 int linear(const Layer *layer, const number *inputs, long input_stride, long count, number *narrow,
            const float *addend, void *outputs, long output_stride, long kind, int threads) {
   Layer down = {.frozen = layer->down, .inputs = layer->inputs, .outputs = layer->rank};
   Product first = {down, inputs, NULL, NULL, narrow, input_stride, layer->rank, NUMBERS};
   Product second = {*layer, inputs, narrow, addend, outputs, input_stride, output_stride, kind};
+  long each = parts(count * layer->inputs * sizeof(number), CACHED_BYTES * threads);
+  long bands = least(each * threads, count / LEAST_BAND);
+  long height = ROWS * parts(count, ROWS * (bands ? bands : 1));
+  long panels = parts(layer->outputs, PANEL);
+  Share shares[threads];
+  deal(shares, parts(count, height) * panels, threads);
 #pragma omp parallel num_threads(threads)
-  {
-    if (layer->rank) write_product(&first, count);
-    write_product(&second, count);
+  for (long task, ready = -1; (task = next_task(shares, threads)) >= 0;) {
+    long row = task / panels * height, end = least(row + height, count);
+    for (long column = 0; ready != row && column < layer->rank; column += PANEL)
+      write_columns(&first, row, end, column);
+    ready = row;
+    write_columns(&second, row, end, task % panels * PANEL);
   }
   return DONE;
 }

@@ -95,6 +95,26 @@ INLINE void transpose(word *to, long to_stride, const word *from, long from_stri
   UNROLLED for (int n = 0; n < LANES; n++) AT(to + n * to_stride) = rows[n];
 }
 
+// Tasks in a row for each thread, so that its data stay in its cache. Cores differ in speed from
+// moment to moment, so a thread that is done helps the others.
+typedef struct __attribute__((aligned(LINE))) {
+  long next, end;
+} Share;
+
+INLINE void deal(Share *shares, long tasks, int threads) {
+  for (int n = 0; n < threads; n++) shares[n] = (Share){tasks * n / threads, tasks * (n + 1) / threads};
+}
+
+// Or -1, if none is left.
+INLINE long next_task(Share *shares, int threads) {
+  for (int n = 0; n < threads; n++) {
+    Share *share = shares + (omp_get_thread_num() + n) % threads;
+    long task = __atomic_fetch_add(&share->next, 1, __ATOMIC_RELAXED);
+    if (task < share->end) return task;
+  }
+  return -1;
+}
+
 typedef vec Block[ROWS][VECTORS];
 
 // left[row × row_stride + step × step_stride] and right[step × right_stride + column], in words.
