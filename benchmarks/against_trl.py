@@ -15,9 +15,8 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
-
-import torch
 
 from benchmarks.pages import Pages
 from surfrl.config.loading import load_config
@@ -42,20 +41,9 @@ def peer_python():
     python = ENVIRONMENT / "bin/python"
     if not (ENVIRONMENT / "bin/trl").exists():
         subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
-        same_torch = [
-            python,
-            "-m",
-            "pip",
-            "install",
-            "-q",
-            "--no-deps",
-            f"torch=={torch.__version__}",
-        ]
-        subprocess.run(same_torch)
-        uv = Path(sys.executable).with_name("uv")
-        subprocess.run(
-            [uv, "pip", "install", "--python", python, TRL, "-e", ".[learner]"], check=True
-        )
+        uv, same_torch = Path(sys.executable).with_name("uv"), f"torch=={version('torch')}"
+        install = [uv, "pip", "install", "--python", python, TRL, same_torch, "-e", ".[learner]"]
+        subprocess.run(install, check=True)
     return python
 
 

@@ -3,6 +3,7 @@
 The stream between the layers stays in float32, as does attention.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
@@ -76,16 +77,22 @@ class _Stack(torch.autograd.Function):
         return gradient, None, None, *to_trained
 
 
-class _Block:
-    """Half a layer. It reads the norm of the stream [T, hidden], and adds to the stream.
-
-    `forward` gives the new stream and what `backward` needs. That writes the norm's gradient to
-    `to_rows`, and gives the adapters'.
-    """
+class _Block(ABC):
+    """Half a layer. It reads the norm of the stream [T, hidden], and adds to the stream."""
 
     def __init__(self, kernels: Kernels, norm: Norm, layers: list[Any], learns: bool) -> None:
         self.kernels, self.norm = kernels, norm
         self.layers = [Linear(kernels, layer, learns) for layer in layers]
+
+    @abstractmethod
+    def forward(self, stream: Tensor, attention: Attention) -> tuple[Tensor, Any]:
+        """The new stream, and what `backward` needs."""
+
+    @abstractmethod
+    def backward(
+        self, gradient: Tensor, to_rows: Tensor, attention: Attention, kept: Any
+    ) -> list[Tensor]:
+        """Writes the norm's gradient to `to_rows`, and gives the adapters'."""
 
 
 class _Mlp(_Block):

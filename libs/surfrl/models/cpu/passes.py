@@ -41,4 +41,4 @@ def _worth_copying(model: Any) -> bool:
 
 def _project(kernels: Kernels, layer: Linear, inputs: Tensor) -> Tensor:
     rows = inputs.flatten(0, -2).to(kernels.dtype).contiguous()
-    return layer.forward(rows)[0].unflatten(0, inputs.shape[:-1])
+    return layer.forward(rows)[0].view(*inputs.shape[:-1], -1)
