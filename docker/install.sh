@@ -94,6 +94,7 @@ case $step in
       debian g++ libnuma1 python3-dev
     else
       torch_for_cpu
+      debian gcc libc6-dev # for surfrl's own kernels
     fi
     locked inference # which holds all that the learner needs
     ;;

@@ -1,10 +1,13 @@
 """The passes that are written out for CPUs, against transformers, peft and autograd."""
 
+import asyncio
 import random
 
 import pytest
 import torch
+from structlog.testing import capture_logs
 
+from surfrl.errors import RunError
 from surfrl.models import weights
 from surfrl.models.cpu import kernels, passes
 from tests.learning import Student, sample, start_engine, tiny_config, written
@@ -64,7 +67,7 @@ def distance(students, seed):
     "overrides",
     [
         [EVERY_LAYER],
-        ["model.lora_targets=[k_proj, up_proj]", "model.connector_rank=4"],
+        ["model.lora_targets=[k_proj, up_proj]", "model.connector_rank=4", "model.lora_rank=5"],
         ["model.name=tiny-text", "agent.screenshots=false"],
     ],
 )
@@ -79,6 +82,25 @@ def test_the_gradient_in_bfloat16_is_near_that_in_float32():
     assert distance(pair(EVERY_LAYER, "model.dtype=bfloat16"), 0) < 0.05
 
 
+def test_three_threads_give_autograds_gradient_and_the_same_bits_each_time():
+    students, threads = pair(EVERY_LAYER), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert distance(students, 0) < 1e-4
+        assert torch.equal(*(students[0].gradient(batch_of(students[0], 1)) for _ in range(2)))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_weight_that_is_not_finite_stops_the_step():
+    student, _ = pair(EVERY_LAYER)
+    student.forward.policy.layers[0].self_attn.k_proj.lora_B["default"].weight.detach()[0] = (
+        torch.nan
+    )
+    with pytest.raises(RunError, match="not finite"):
+        student.updater.step(1, [batch_of(student, 0)])
+
+
 def test_the_passes_follow_the_optimisers_steps_and_loaded_adapters():
     students = pair(EVERY_LAYER, "optimizer.learning_rate=0.01")
     for student in students:
@@ -90,14 +112,16 @@ def test_the_passes_follow_the_optimisers_steps_and_loaded_adapters():
 
 
 async def test_the_engine_samples_what_transformers_layers_score():
+    """The first four run at once and branch, and the last starts from a cached prefix."""
     _, plain = pair(EVERY_LAYER)
     engine = await start_engine(tiny_config(EVERY_LAYER))
     stirred(engine.policy)
-    prompts = [prompt_of(plain.processor, png(1), "go " * 20, end) for end in "ab"]
-    samples = [await sample(engine, prompt, seed) for seed, prompt in enumerate(prompts)]
+    prompts = [prompt_of(plain.processor, png(1), "go " * 20, end) for end in "aaabc"]
+    *first, last = (sample(engine, prompt, seed) for seed, prompt in enumerate(prompts))
+    samples = [*await asyncio.gather(*first), await last]
     await engine.close()
-    scored = plain.forward.scores(plain.minibatch(samples, [1, 1], prompts).items).logprobs
-    assert engine.policy._llama
+    scored = plain.forward.scores(plain.minibatch(samples, [1] * 5, prompts).items).logprobs
+    assert engine.policy._llama and engine.batcher.computed_tokens < 2 * len(prompts[0].ids)
     assert scored.tolist() == pytest.approx([p for own in samples for p in own.logprobs], abs=1e-4)
 
 
@@ -106,3 +130,13 @@ async def test_the_engine_samples_what_transformers_layers_score():
 )
 def test_other_models_and_settings_keep_their_own_layers(setting):
     assert Student(tiny_config(setting)).forward.policy._llama is None
+
+
+def test_without_a_compiler_the_model_keeps_its_own_layers_and_says_why(monkeypatch, tmp_path):
+    monkeypatch.setattr(passes, "load_kernels", kernels.load_kernels.__wrapped__)
+    for name in ("PATH", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with capture_logs() as events:
+        student = Student(tiny_config())
+    assert student.forward.policy._llama is None and student.gradient(batch_of(student, 0)).any()
+    assert any("gcc" in event.get("cause", "") for event in events)

@@ -55,6 +55,18 @@ def test_their_good_neighbours_pass(versions):
     assert not list(known_faults("engine", Environment("3.12.1", versions)))
 
 
+def test_a_missing_compiler_is_noted_only_where_the_cpu_trains(monkeypatch):
+    own = read_environment(Path(sys.executable))
+    monkeypatch.setattr(software.platform, "machine", lambda: "x86_64")
+
+    def noted(machine):
+        return any("gcc" in e.fix for e in software.check_own(load_config(None), own, machine))
+
+    assert not noted([])
+    monkeypatch.setenv("PATH", "")
+    assert noted([]) and not noted(gpus(1))
+
+
 @pytest.mark.parametrize("engine", TESTED)
 def test_the_locks_hold_the_tested_engines_and_no_bad_combination(engine):
     text = (Path(__file__).parents[2] / "locks" / f"{engine}.txt").read_text()

@@ -1,5 +1,7 @@
 """Python, torch, CUDA, attention kernels and the engine."""
 
+import platform
+import shutil
 from collections.abc import Iterator, Sequence
 
 from surfrl.config.schema import Config
@@ -27,6 +29,9 @@ def check_own(config: Config, own: Environment, gpus: Sequence[Gpu]) -> Iterator
     yield from _check_torch("torch", own, gpus, "pip install -r locks/torch.txt")
     if not gpus:
         yield Finding("ok", "attention", "SDPA")
+        if platform.machine() == "x86_64" and not shutil.which("gcc"):
+            text = "without a compiler, small models do not run on the faster CPU kernels"
+            yield Finding("note", "kernels", text, "install gcc 10 or later")
     elif flash := own.versions.get("flash-attn"):
         yield Finding("ok", "attention", f"flash-attn {flash}, and flex for shared prefixes")
     else:
