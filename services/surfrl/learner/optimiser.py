@@ -66,6 +66,9 @@ class Optimiser:
             tensors |= {f"{name}.start": start for name, start in self._start.items()}
         return tensors
 
+    def forget_gradient(self) -> None:
+        self._adam.zero_grad()
+
     def clip(self) -> float:
         """Clips the gradient, and gives its norm before that."""
         trained, limit = list(self._trained.values()), self._settings.max_grad_norm

@@ -103,7 +103,7 @@ class Updater:
         The step's `first` pass meets the weights from before the step, and records its scores.
         """
         self._forward.release()
-        self._forward.zero_grad()
+        self.optimiser.forget_gradient()
         total = 0.0
         for index, items in enumerate(mini.plan):
             self._forward.sum_across_nodes(index == len(mini.plan) - 1)

@@ -33,7 +33,7 @@ class _Way:
         self._lay_out(self._frozen, weight, 1.0)
         parts = self._frozen, self._down, self._up, self._bias
         addresses = (None if each is None else each.data_ptr() for each in parts)
-        self._layer = _Layer(*addresses, self._inputs, self.outputs, rank)
+        self.layer = _Layer(*addresses, self._inputs, self.outputs, rank)
 
     def adapt(self, down: Tensor, up: Tensor, scale: float) -> None:
         self._lay_out(self._up if self._turned else self._down, down, 1.0)
@@ -46,7 +46,7 @@ class _Way:
         narrow = self._kernels.empty(count, self._rank)
         kind = _GELU if gelu else _FLOATS if into.dtype == torch.float32 else _NUMBERS
         inputs, outputs = (rows, rows.stride(0), count), (into, into.stride(0), kind)
-        self._kernels("linear", self._layer, *inputs, narrow, plus, *outputs)
+        self._kernels("linear", self.layer, *inputs, narrow, plus, *outputs)
         return narrow
 
     def _lay_out(self, to: Tensor, weight: Tensor, scale: float) -> None:
@@ -92,14 +92,13 @@ class Linear:
         to_narrow = self._ways[1](gradient, into, into if add else None, False)
         if not self.trained:
             return []
-        rows, narrow = kept
-        return [self._outer(to_narrow, rows, 1.0), self._outer(narrow, gradient, self._scale).T]
-
-    def _outer(self, narrow: Tensor, wide: Tensor, scale: float) -> Tensor:
-        (count, rank), width = narrow.shape, wide.shape[1]
-        product = torch.empty(rank, width)
-        self._kernels("outer", product, narrow, rank, wide, wide.stride(0), width, count)
-        return product[: self._rank].mul_(scale)
+        (rows, narrow), rank = kept, self._rank + self._spare
+        down, up = torch.empty(rank, rows.shape[1]), torch.empty(self.width, rank)
+        forward = rows, rows.stride(0), narrow
+        backward = to_narrow, gradient, gradient.stride(0), rows.shape[0]
+        layer = self._ways[0].layer
+        self._kernels("adapter_backward", layer, down, up, self._scale, *forward, *backward)
+        return [down[: self._rank], up[:, : self._rank]] if self._spare else [down, up]
 
     def _follow_adapter(self) -> None:
         """Lays its matrices out anew if they have changed; torch counts each write."""

@@ -55,7 +55,8 @@ static void product(float *to, const float *left, long row_stride, long step_str
 }
 
 // to [keys, lanes] = of_keys · of_queriesᵀ
-static void match(const Pass *p, Tile *t, float *to, const float *of_keys, const float *of_queries) {
+static void match(const Pass *p, Tile *t, float *to, const float *of_keys,
+                  const float *of_queries) {
   for (long query = 0; query < t->count; query += LANES)
     for (long n = 0; n < p->size; n += LANES)
       transpose(t->turned + n * t->lanes + query, t->lanes, of_queries + query * p->size + n,
@@ -97,7 +98,8 @@ static void gather(const Pass *p, Tile *t, const float *fused, long layer) {
   for (long row = s->start - s->past; row < (p->ends ? last + 1 : s->end); row++)
     if (row < s->start || !p->ends || p->ends[row] > first) t->rows[t->seen++] = row;
   for (long key = 0; key < t->seen; key++) {
-    const float *from = key_of(p, t, fused, layer, key), *later = key_of(p, t, fused, layer, key + 8);
+    const float *from = key_of(p, t, fused, layer, key);
+    const float *later = key_of(p, t, fused, layer, key + 8);
     prefetch(later, size);
     prefetch(later + to_value, size);
     for (long n = 0; n < size; n += LANES) {
@@ -107,7 +109,8 @@ static void gather(const Pass *p, Tile *t, const float *fused, long layer) {
   }
   for (long query = 0; query < t->count; query++) {
     const float *from = fused + query_place(p, t, query, fused_width(p));
-    for (long n = 0; n < size; n += LANES) AT(t->queries + query * size + n) = p->scale * AT(from + n);
+    for (long n = 0; n < size; n += LANES)
+      AT(t->queries + query * size + n) = p->scale * AT(from + n);
   }
 }
 
@@ -115,7 +118,8 @@ static void weigh(const Pass *p, Tile *t) {
   match(p, t, t->weights, t->keys, t->queries);
   for (long lane = 0; lane < t->lanes; lane += LANES) {
     ints tokens;
-    for (int n = 0; n < LANES; n++) tokens[n] = (t->first + least(lane + n, t->count - 1)) / p->group;
+    for (int n = 0; n < LANES; n++)
+      tokens[n] = (t->first + least(lane + n, t->count - 1)) / p->group;
     float *column = t->weights + lane;
     vec most = splat(-INFINITY), sum = {};
     for (long key = 0; key < t->seen; key++) {
@@ -199,7 +203,8 @@ int attend(const Pass *p, float *fused, number *mixed, long layer, int threads) 
       product(t.queries, t.weights, 1, t.lanes, t.values, t.count, p->size, t.seen);
       for (long query = 0; query < t.count; query++) {
         number *to = mixed + query_place(p, &t, query, query_width(p));
-        for (long n = 0; n < p->size; n += LANES) store(to + n, AT(t.queries + query * p->size + n));
+        for (long n = 0; n < p->size; n += LANES)
+          store(to + n, AT(t.queries + query * p->size + n));
       }
     }
   }
@@ -237,7 +242,8 @@ static void tile_backward(const Pass *p, Tile *t, const number *to_mixed, float 
   product(t->queries, to_scores, 1, lanes, t->keys, t->count, size, t->seen);
   for (long query = 0; query < t->count; query++) {
     float *to = to_fused + query_place(p, t, query, fused_width(p));
-    for (long n = 0; n < size; n += LANES) AT(to + n) = p->scale * AT(t->queries + query * size + n);
+    for (long n = 0; n < size; n += LANES)
+      AT(to + n) = p->scale * AT(t->queries + query * size + n);
   }
 }
 

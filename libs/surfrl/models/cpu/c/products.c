@@ -2,7 +2,7 @@
 
 #include "vectors.h"
 
-// A matrix is laid out in panels of columns, each [steps, PANEL] in words. The last may be narrower.
+// A matrix lies in panels of columns, each [steps, PANEL] in words. The last may be narrower.
 typedef struct {
   const word *frozen, *down, *up;  // inputs to outputs, inputs to rank, and rank to outputs
   const float *bias;
@@ -124,21 +124,44 @@ INLINE void take(word *to, const number *from, long stride, long count, long wid
     }
 }
 
-// The gradient of one of an adapter's matrices: to [rank, width] = narrowᵀ · wide.
-int outer(float *to, const number *narrow, long rank, const number *wide, long stride, long width,
-          long count, int threads) {
-#pragma omp parallel num_threads(threads)
+// narrowᵀ · wide, as [rank, width] or as `panels` that are each [rank, PANEL]. All threads call it,
+// and each gets the same columns every time.
+static void outer(float *to, bool panels, const number *narrow, long rank, const number *wide,
+                  long stride, long width, long count) {
   for (long row = 0; row < count; row += STEPS * PAIR) {
     word left[STEPS * rank], right[STEPS * PANEL] __attribute__((aligned(LINE)));
     long steps = least(STEPS, parts(count - row, PAIR));
     take(left, narrow + row * rank, rank, count - row, rank);
-#pragma omp for schedule(static) nowait  // a thread gets the same columns each time
+#pragma omp for schedule(static) nowait
     for (long column = 0; column < width; column += PANEL) {
       long columns = least(PANEL, width - column);
       take(right, wide + row * stride + column, stride, count - row, columns);
       Factors factors = {left, right, 1, rank, columns, steps};
-      multiply(to + column, width, factors, rank, columns, row > 0, true);
+      multiply(to + column * (panels ? rank : 1), panels ? columns : width, factors, rank, columns,
+               row > 0, true);
     }
+  }
+}
+
+// Writes the gradients of an adapter's matrices, [rank, inputs] and [outputs, rank].
+int adapter_backward(const Layer *layer, float *to_down, float *to_up, float scale,
+                     const number *inputs, long input_stride, const number *narrow,
+                     const number *to_narrow, const number *to_outputs, long output_stride,
+                     long count, int threads) {
+  long rank = layer->rank, width = layer->outputs;
+#pragma omp parallel num_threads(threads)
+  {
+    outer(to_up, true, narrow, rank, to_outputs, output_stride, width, count);
+#pragma omp for schedule(static) nowait
+    for (long column = 0; column < width; column += PANEL) {
+      long columns = least(PANEL, width - column);
+      float *panel = to_up + column * rank, scaled[rank * PANEL];
+      for (long n = 0; n < rank * columns; n += LANES) AT(scaled + n) = scale * AT(panel + n);
+      for (long r = 0; r < rank; r += LANES)
+        for (long c = 0; c < columns; c += LANES)
+          transpose(panel + c * rank + r, rank, scaled + r * columns + c, columns, LANES);
+    }
+    outer(to_down, false, to_narrow, rank, inputs, input_stride, layer->inputs, count);
   }
   return DONE;
 }

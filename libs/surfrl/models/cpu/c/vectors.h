@@ -102,7 +102,8 @@ typedef struct __attribute__((aligned(LINE))) {
 } Share;
 
 INLINE void deal(Share *shares, long tasks, int threads) {
-  for (int n = 0; n < threads; n++) shares[n] = (Share){tasks * n / threads, tasks * (n + 1) / threads};
+  for (int n = 0; n < threads; n++)
+    shares[n] = (Share){tasks * n / threads, tasks * (n + 1) / threads};
 }
 
 // Or -1, if none is left.
