@@ -1,14 +1,15 @@
 """The browsers service on built-in pages, with real Chromium."""
 
+import asyncio
 import random
 import re
 
 import pytest
 
-from surfrl.browsers.builtin import BuiltinPages
+from surfrl.browsers.builtin import BuiltinPages, BuiltinSession
 from surfrl.browsers.chromium import Chromium
 from surfrl.config.browsers import BrowsersConfig
-from surfrl.errors import BusyError, InputError
+from surfrl.errors import BusyError, InputError, RunError
 from surfrl.host.chromium import find_chromium
 from surfrl.suites.builtin import builtin_pages
 from surfrl.v1 import browsers_pb2 as pb
@@ -103,10 +104,17 @@ def test_bad_requests_are_refused_with_the_fix(node):
         assert "only one page" in page.act("go_back").notice
 
 
+@pytest.fixture
+async def browser():
+    chromium = await Chromium.launch(find_chromium(BrowsersConfig()))
+    yield chromium.browser
+    await chromium.close()
+
+
 async def play(pages, task, seed, steps):
     """Every view of an episode of random actions, which the seed decides too."""
-    session, dice = await pages.session(task), random.Random(seed)
-    views = [await session.start(task, seed)]
+    session, dice = BuiltinSession(pages, task, seed), random.Random(seed)
+    views = [await session.start()]
     while len(views) <= steps and views[-1].reward is None:
         action = pb.Action(kind=pb.ACTION_KIND_CLICK, point=pb.Point(x=80, y=120))
         if targets := views[-1].targets:
@@ -125,21 +133,41 @@ async def play(pages, task, seed, steps):
         pytest.param(sorted(builtin_pages()), id="all", marks=pytest.mark.slow),
     ],
 )
-async def test_a_task_and_seed_give_the_same_episode_whatever_ran_before(tasks):
-    chromium = await Chromium.launch(find_chromium(BrowsersConfig()))
-    try:
-        pages, differing = BuiltinPages(chromium.browser, remember=0), []
-        for task in tasks:
-            fresh = await play(pages, task, 1, steps=2)
-            await play(pages, task, 2, steps=3)
-            if await play(pages, task, 1, steps=2) != fresh:
-                differing.append(task)
-        assert differing == []
-        # None of this may come from loading the page again.
-        await play(pages, "miniwob/click-dialog", 1, steps=1)
-        requests = []
-        pages.idle[0].tab.page.on("request", lambda request: requests.append(request.url))
-        await play(pages, "miniwob/click-dialog", 2, steps=1)
-        assert not [url for url in requests if url.endswith(".html")]
-    finally:
-        await chromium.close()
+async def test_a_task_and_seed_give_the_same_episode_whatever_ran_before(browser, tasks):
+    pages, sharing, differing = BuiltinPages(browser, remember=0), BuiltinPages(browser), []
+    for task in tasks:
+        fresh = await play(pages, task, 1, steps=2)
+        await play(pages, task, 2, steps=3)
+        await play(sharing, task, 1, steps=1)  # so that the next one there has to catch up
+        if [await play(each, task, 1, steps=2) for each in (pages, sharing)] != [fresh] * 2:
+            differing.append(task)
+    assert differing == []
+    # None of this may come from loading the page again.
+    await play(pages, "miniwob/click-dialog", 1, steps=1)
+    requests = []
+    pages.idle[0].tab.page.on("request", lambda request: requests.append(request.url))
+    await play(pages, "miniwob/click-dialog", 2, steps=1)
+    assert not [url for url in requests if url.endswith(".html")]
+
+
+async def test_episodes_in_the_same_state_need_one_tab_and_each_gets_its_own_reward(browser):
+    pages = BuiltinPages(browser)
+    group = [BuiltinSession(pages, "pixels/word", 0) for _ in range(9)]
+    [first] = set(await asyncio.gather(*(each.start() for each in group)))
+    assert len(browser.contexts[0].pages) == 1 and len(first.targets) == 3
+    clicks = [pb.Action(kind=pb.ACTION_KIND_CLICK, mark=1 + n % 3) for n in range(9)]
+    last = await asyncio.gather(*map(BuiltinSession.step, group, clicks))
+    rewards = [view.reward for view in last]
+    assert sorted(rewards[:3]) == [-1, -1, 1] and rewards == rewards[:3] * 3
+    assert len(browser.contexts[0].pages) == 3
+
+
+async def test_a_page_that_does_not_repeat_itself_fails_one_episode_and_then_shares_nothing(
+    browser,
+):
+    pages, task = BuiltinPages(browser), "miniwob/click-button"
+    [remembered] = await play(pages, task, 1, steps=0)
+    await pages.idle[0].tab.call("page.eval", "core.startEpisodeReal = () => {}; 0")
+    with pytest.raises(RunError, match="did not repeat itself"):
+        await play(pages, task, 1, steps=1)
+    assert (await play(pages, task, 1, steps=0))[0] is not remembered

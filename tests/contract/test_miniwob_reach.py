@@ -7,7 +7,7 @@ import re
 import pytest
 
 from surfrl.agent.base import make_agent
-from surfrl.browsers.builtin import BuiltinPages
+from surfrl.browsers.builtin import BuiltinPages, BuiltinSession
 from surfrl.browsers.chromium import Chromium
 from surfrl.browsers.server import describe
 from surfrl.config.agent import AgentConfig
@@ -38,17 +38,25 @@ SEEDS = {"sign-agreement": 2, "click-pie-nodelay": 2}
 class Player:
     """A place is an element's name, a selector, or a point."""
 
-    def __init__(self, run, session, mode, task):
-        self._run, self._session, self._task = run, session, task
+    def __init__(self, run, pages, mode, task):
+        self._run, self._pages, self._task, self._session = run, pages, task, None
         config = AgentConfig(mode=mode, actions="all", grammar=True)
         self._agent = make_agent(config, ModelConfig())
         self.restart()
 
     def restart(self):
-        view = self._run(self._session.start(f"miniwob/{self._task}", SEEDS.get(self._task, 1)))
+        self.close()
+        self._session = BuiltinSession(
+            self._pages, f"miniwob/{self._task}", SEEDS.get(self._task, 1)
+        )
+        view = self._run(self._session.start())
         self.instruction, self.replies = view.instruction, []
         self.quoted = re.findall(r'"(.*?)"', self.instruction)
         self._see(view)
+
+    def close(self):
+        if self._session:
+            self._run(self._session.close(broken=False))
 
     def _see(self, view):
         self.seen, self.reward = describe(view), view.reward
@@ -104,7 +112,7 @@ class Player:
         return re.findall(pattern, self.instruction)[0]
 
     def js(self, source):
-        return self._run(self._session.tab.call("page.eval", source))
+        return self._run(self._run(self._session.tab()).call("page.eval", source))
 
     def text(self, selector):
         return self.js(f"document.querySelector({json.dumps(selector)}).textContent")
@@ -127,11 +135,12 @@ def solve():
     loop = asyncio.new_event_loop()
     run = loop.run_until_complete
     chromium = run(Chromium.launch(find_chromium(BrowsersConfig())))
-    session = run(BuiltinPages(chromium.browser).session("any"))
+    pages = BuiltinPages(chromium.browser)
 
     def solved(task, mode):
-        player = Player(run, session, mode, task)
+        player = Player(run, pages, mode, task)
         SOLUTIONS[task](player)
+        player.close()
         return player
 
     yield solved

@@ -93,7 +93,8 @@ def test_a_storm_of_pop_ups_is_bounded(store, site):
 )
 def test_a_killed_process_loses_its_leases_and_the_next_ones_work(node, site, victim):
     websites = (f"{site.url}/plain", "pixels/colour")
-    pages = [node.open(website) for website in websites]
+    seed = sum(victim.encode())  # a built-in page that was played before would need no tab
+    pages = [node.open(website, seed=seed) for website in websites]
     (driver,) = node.process.children()
     victims = {
         "renderer": node.chromium("renderer"),

@@ -72,8 +72,8 @@ class BrowserStage:
         return self.page
 
     async def open_built_in(self) -> str:
-        self.session = await self._generation.builtin.session(self.task.website)
-        self.first_view = await self.session.start(self.task.website, self.seed)
+        self.session = BuiltinSession(self._generation.builtin, self.task.website, self.seed)
+        self.first_view = await self.session.start()
         return self.first_view.instruction
 
     async def open_private(self, site: str) -> None:
