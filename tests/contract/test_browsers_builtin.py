@@ -171,3 +171,12 @@ async def test_a_page_that_does_not_repeat_itself_fails_one_episode_and_then_sha
     with pytest.raises(RunError, match="did not repeat itself"):
         await play(pages, task, 1, steps=1)
     assert (await play(pages, task, 1, steps=0))[0] is not remembered
+
+
+async def test_the_first_click_on_a_hover_icon_hits_though_other_tabs_loaded_it_too(browser):
+    pages = BuiltinPages(browser, remember=0)
+    group = [BuiltinSession(pages, "miniwob/social-media", 1) for _ in range(3)]
+    views = [await each.start() for each in group]
+    reply = [target.name for target in views[0].targets].index("reply")
+    click = pb.Action(kind=pb.ACTION_KIND_CLICK, mark=reply + 1)
+    assert None not in [(await each.step(click)).reward for each in group]
